@@ -1,0 +1,84 @@
+#include "core/allocator.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/host_device.h"
+#include "core/text.h"
+
+namespace mantissa {
+
+std::byte* Allocator::allocate(int64_t bytes) {
+  bytes = round_up(std::max<int64_t>(bytes, 1), kAlignment);
+  const std::scoped_lock lock(mutex_);
+  if (free_by_size_.empty() || free_by_size_.rbegin()->first < bytes) grow(bytes);
+
+  const auto best = free_by_size_.lower_bound({bytes, nullptr});
+  std::byte* address = best->second;
+  free_by_size_.erase(best);
+  Block& block = blocks_.at(address);
+  if (const int64_t rest = block.bytes - bytes; rest > 0) {
+    blocks_[address + bytes] = {rest, block.segment, true};
+    free_by_size_.emplace(rest, address + bytes);
+  }
+  block = {bytes, block.segment, false};
+  use_.bytes += bytes;
+  use_.peak_bytes = std::max(use_.peak_bytes, use_.bytes);
+  return address;
+}
+
+void Allocator::deallocate(std::byte* address) {
+  const std::scoped_lock lock(mutex_);
+  const auto block = blocks_.find(address);
+  use_.bytes -= block->second.bytes;
+  block->second.free = true;
+  free_by_size_.emplace(block->second.bytes, address);
+  if (can_merge_with_next(block)) merge_with_next(block);
+  if (block != blocks_.begin() && can_merge_with_next(std::prev(block))) merge_with_next(std::prev(block));
+}
+
+MemoryUse Allocator::use() const {
+  const std::scoped_lock lock(mutex_);
+  return use_;
+}
+
+void Allocator::grow(int64_t bytes) {
+  release_unused_segments();  // all too small for this request
+  const int64_t size = std::max(bytes, segment_bytes_);
+  std::byte* segment = source_.acquire(size + kReadableSlack);
+  if (segment == nullptr) {
+    fail("out of memory: asked for {} with {} in use; use a smaller model or --micro-batch",
+         describe_bytes(static_cast<double>(bytes)), describe_bytes(static_cast<double>(use_.bytes)));
+  }
+  segments_[segment] = size;
+  blocks_[segment] = {size, segment, true};
+  free_by_size_.emplace(size, segment);
+  ++use_.segments;
+}
+
+void Allocator::release_unused_segments() {
+  std::erase_if(segments_, [this](const auto& entry) {
+    const auto [segment, size] = entry;
+    if (free_by_size_.erase({size, segment}) == 0) return false;
+    blocks_.erase(segment);
+    source_.release(segment, size + kReadableSlack);
+    return true;
+  });
+}
+
+bool Allocator::can_merge_with_next(Blocks::iterator block) const {
+  const auto next = std::next(block);
+  return next != blocks_.end() && block->second.free && next->second.free &&
+         block->second.segment == next->second.segment;
+}
+
+void Allocator::merge_with_next(Blocks::iterator block) {
+  const auto next = std::next(block);
+  free_by_size_.erase({block->second.bytes, block->first});
+  free_by_size_.erase({next->second.bytes, next->first});
+  block->second.bytes += next->second.bytes;
+  blocks_.erase(next);
+  free_by_size_.emplace(block->second.bytes, block->first);
+}
+
+}  // namespace mantissa

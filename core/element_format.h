@@ -1,0 +1,59 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace mantissa {
+
+enum class Rounding : uint8_t { nearest_even, stochastic };
+
+// The set of values that one stored element can take, before any scale.
+struct ElementFormat {
+  enum class Kind : uint8_t { minifloat, integer, codebook };
+  // What a minifloat's top codes mean: a whole exponent for infinity and NaN, one NaN, or only numbers.
+  enum class Specials : uint8_t { ieee, nan_only, none };
+
+  Kind kind = Kind::minifloat;
+  int bits = 32;
+
+  int exponent_bits = 0;
+  int mantissa_bits = 0;
+  Specials specials = Specials::none;
+
+  // An integer is two's complement, from `lowest` up to 2^(bits-1) - 1, times 2^-fraction_bits.
+  int lowest = 0;
+  int fraction_bits = 0;
+
+  std::array<float, 16> codebook{};  // ascending
+
+  // Elements of a byte or less are packed, and clamp at their largest value. Wider ones reach infinity.
+  constexpr bool packed() const { return bits <= 8; }
+
+  bool operator==(const ElementFormat&) const = default;
+};
+
+constexpr ElementFormat minifloat(int exponent_bits, int mantissa_bits, ElementFormat::Specials specials) {
+  return {.bits = 1 + exponent_bits + mantissa_bits,
+          .exponent_bits = exponent_bits,
+          .mantissa_bits = mantissa_bits,
+          .specials = specials};
+}
+
+constexpr ElementFormat integer(int bits, int lowest, int fraction_bits = 0) {
+  return {
+      .kind = ElementFormat::Kind::integer, .bits = bits, .lowest = lowest, .fraction_bits = fraction_bits};
+}
+
+constexpr ElementFormat codebook(const std::array<float, 16>& ascending) {
+  return {.kind = ElementFormat::Kind::codebook, .bits = 4, .codebook = ascending};
+}
+
+// The element of a floating dtype.
+constexpr ElementFormat element_of(DType dtype) {
+  if (dtype == DType::fp16) return minifloat(5, 10, ElementFormat::Specials::ieee);
+  return minifloat(8, dtype == DType::bf16 ? 7 : 23, ElementFormat::Specials::ieee);
+}
+
+}  // namespace mantissa

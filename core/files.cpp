@@ -1,0 +1,132 @@
+#include "core/files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+#include <utility>
+
+#include "core/check.h"
+#include "core/text.h"
+
+namespace mantissa {
+namespace {
+
+int open_scratch(const std::filesystem::path& folder) {
+  std::string name = folder / "mantissa-XXXXXX";
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor >= 0) unlink(name.c_str());
+  return descriptor;
+}
+
+int open_as(const std::filesystem::path& path, File::Mode mode) {
+  if (mode == File::Mode::scratch) return open_scratch(path);
+  if (mode == File::Mode::read) {
+    std::error_code unreadable;  // `open` gives the reason
+    const auto status = std::filesystem::status(path, unreadable);
+    require(!is_directory(status), "{} is a folder; name a file", path);
+    require(!exists(status) || is_regular_file(status), "{} is not a regular file; save it to one first",
+            path);
+    return open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  }
+  return open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | (mode == File::Mode::create ? O_EXCL : O_TRUNC),
+              0666);
+}
+
+// A rename is durable only once its folder is.
+void sync_folder(const std::filesystem::path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
+
+std::filesystem::path draft_of(const std::filesystem::path& path) {
+  std::error_code absent;
+  const auto status = std::filesystem::status(path, absent);
+  require(!exists(status) || is_regular_file(status), "cannot write {}: it is not a regular file", path);
+  return fmt::format("{}.{}.partial", path, getpid());
+}
+
+}  // namespace
+
+File::File(std::filesystem::path path, Mode mode)
+    : path_(std::move(path)), descriptor_(open_as(path_, mode)) {
+  if (descriptor_ < 0) fail_to(mode == Mode::read ? "open" : "create");
+}
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+int64_t File::size() const {
+  struct stat status {};
+  if (fstat(descriptor_, &status) != 0) fail_to("read");
+  return status.st_size;
+}
+
+void File::read(int64_t offset, int64_t bytes, void* destination) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(descriptor_, static_cast<char*>(destination) + done, bytes - done, offset + done);
+    if (count < 0 && errno != EINTR) fail_to("read");
+    require(count != 0, "{} is truncated: it ends before byte {}", path_, offset + bytes);
+    if (count > 0) done += count;
+  }
+}
+
+void File::append(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) fail_to("write");
+    if (count > 0) bytes.remove_prefix(count);
+  }
+}
+
+void File::finish() {
+  if (fsync(descriptor_) != 0 || close(std::exchange(descriptor_, -1)) != 0) fail_to("write");
+}
+
+void File::fail_to(std::string_view action) const {
+  fail("cannot {} {}: {}", action, path_, std::generic_category().message(errno));
+}
+
+AtomicFile::AtomicFile(std::filesystem::path path)
+    : path_(std::move(path)), draft_(draft_of(path_), File::Mode::replace) {}
+
+AtomicFile::~AtomicFile() { unlink(draft_.path().c_str()); }
+
+void AtomicFile::commit() {
+  draft_.finish();
+  std::error_code error;
+  std::filesystem::rename(draft_.path(), path_, error);
+  require(!error, "cannot write {}: {}", path_, error.message());
+  sync_folder(std::filesystem::absolute(path_).parent_path());
+}
+
+std::string read_file(const std::filesystem::path& path, int64_t limit) {
+  const File file(path, File::Mode::read);
+  const int64_t size = file.size();
+  require(size <= limit, "{} is larger than the limit of {}", path,
+          describe_bytes(static_cast<double>(limit)));
+  std::string content(size, '\0');
+  file.read(0, size, content.data());
+  return content;
+}
+
+void write_file(const std::filesystem::path& path, std::string_view content) {
+  AtomicFile file(path);
+  file.append(content);
+  file.commit();
+}
+
+void make_folder(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  require(!error, "cannot create the folder {}: {}", path, error.message());
+}
+
+}  // namespace mantissa

@@ -1,0 +1,67 @@
+// The table of named formats. A new format is one row.
+
+#include <array>
+
+#include "core/named_table.h"
+#include "core/quant_spec.h"
+
+namespace mantissa {
+namespace {
+
+using enum ElementFormat::Specials;
+
+constexpr ElementFormat kE4M3 = minifloat(4, 3, nan_only);
+constexpr ElementFormat kE5M2 = minifloat(5, 2, ieee);
+constexpr ElementFormat kE3M2 = minifloat(3, 2, none);
+constexpr ElementFormat kE2M3 = minifloat(2, 3, none);
+constexpr ElementFormat kE2M1 = minifloat(2, 1, none);
+
+// Quantiles of a normal distribution, as published with QLoRA.
+constexpr ElementFormat kNormalFloat4 =
+    codebook({-1.0F, -0.6961928009986877F, -0.5250730514526367F, -0.39491748809814453F, -0.28444138169288635F,
+              -0.18477343022823334F, -0.09105003625154495F, 0.0F, 0.07958029955625534F, 0.16093020141124725F,
+              0.24611230194568634F, 0.33791524171829224F, 0.44070982933044434F, 0.5626170039176941F,
+              0.7229568362236023F, 1.0F});
+
+constexpr QuantSpec microscaled(const ElementFormat& element) {
+  return {.element = element, .block = {1, 32}, .block_scale = BlockScale::e8m0};
+}
+
+constexpr QuantSpec grouped(const ElementFormat& element, int64_t group) {
+  return {.element = element, .block = {1, group}, .block_scale = BlockScale::fp32};
+}
+
+constexpr auto kFormats = std::to_array<NamedFormat>({
+    {"fp32", {.element = element_of(DType::fp32)}},
+    {"tf32", {.element = minifloat(8, 10, ieee)}},
+    {"bf16", {.element = element_of(DType::bf16)}},
+    {"fp16", {.element = element_of(DType::fp16)}},
+    {"e4m3", {.element = kE4M3}},
+    {"e5m2", {.element = kE5M2}},
+    {"e3m2", {.element = kE3M2}},
+    {"e2m3", {.element = kE2M3}},
+    {"e2m1", {.element = kE2M1}},
+    {"fp8", {.element = kE4M3, .tensor_scale = TensorScale::current}},
+    {"mxfp8-e4m3", microscaled(kE4M3)},
+    {"mxfp8-e5m2", microscaled(kE5M2)},
+    {"mxfp6-e3m2", microscaled(kE3M2)},
+    {"mxfp6-e2m3", microscaled(kE2M3)},
+    {"mxfp4", microscaled(kE2M1)},
+    {"mxint8", microscaled(integer(8, -127, 6))},
+    {"nvfp4",
+     {.element = kE2M1,
+      .block = {1, 16},
+      .block_scale = BlockScale::e4m3,
+      .tensor_scale = TensorScale::current}},
+    {"int8", grouped(integer(8, -128), BlockShape::kWholeAxis)},
+    {"int4", grouped(integer(4, -8), 128)},
+    {"nf4", grouped(kNormalFloat4, 64)},
+});
+
+}  // namespace
+
+std::span<const NamedFormat> known_formats() { return kFormats; }
+
+QuantSpec format_named(std::string_view name) { return row_named(kFormats, name, "format").spec; }
+
+}  // namespace mantissa

@@ -1,0 +1,75 @@
+#include "core/json.h"
+
+#include <set>
+#include <vector>
+
+#include "core/check.h"
+#include "core/files.h"
+
+namespace mantissa {
+namespace {
+
+// Walks the text without building it. The library's own callback parser takes quadratic time.
+class StructureCheck final : public nlohmann::json_sax<Json> {
+ public:
+  explicit StructureCheck(const std::filesystem::path& origin) : origin_(origin) {}
+
+  bool start_object(size_t /*size*/) override { return enter(); }
+  bool start_array(size_t /*size*/) override { return enter(); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
+
+  bool key(string_t& key) override {
+    require(open_keys_.back().insert(key).second, "{}: the key \"{}\" appears twice; keep one", origin_, key);
+    return true;
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
+    const std::string_view reason = error.what();
+    fail("{} is not valid JSON in UTF-8:{:.200}", origin_, reason.substr(reason.find(']') + 1));
+  }
+
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(number_integer_t /*value*/) override { return true; }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
+  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
+  bool string(string_t& /*value*/) override { return true; }
+  bool binary(binary_t& /*value*/) override { return true; }
+
+ private:
+  bool enter() {
+    require(open_keys_.size() < kMaxJsonDepth, "{} nests deeper than the limit of {}", origin_,
+            kMaxJsonDepth);
+    open_keys_.emplace_back();
+    return true;
+  }
+
+  bool leave() {
+    open_keys_.pop_back();
+    return true;
+  }
+
+  const std::filesystem::path& origin_;
+  std::vector<std::set<std::string>> open_keys_;
+};
+
+}  // namespace
+
+Json parse_json_object(std::string_view text, const std::filesystem::path& origin) {
+  StructureCheck check(origin);
+  Json::sax_parse(text, &check);
+  Json json = Json::parse(text);
+  require(json.is_object(), "{} does not hold a JSON object", origin);
+  return json;
+}
+
+Json read_json_object(const std::filesystem::path& path) {
+  return parse_json_object(read_file(path, kMaxJsonBytes), path);
+}
+
+std::string to_text(const Json& json, int indent) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace mantissa

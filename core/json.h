@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+namespace mantissa {
+
+using Json = nlohmann::json;
+
+constexpr int64_t kMaxJsonBytes = int64_t{100} << 20;
+constexpr int kMaxJsonDepth = 64;
+
+// Parses one JSON object. Errors name `origin`; a key given twice is one, since either value may be meant.
+Json parse_json_object(std::string_view text, const std::filesystem::path& origin);
+Json read_json_object(const std::filesystem::path& path);
+
+// On one line, or indented. Non-finite numbers become null, and bytes that are not UTF-8 become U+FFFD.
+std::string to_text(const Json& json, int indent = -1);
+
+}  // namespace mantissa

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <string_view>
+
+#include "core/host_device.h"
+
+namespace mantissa {
+
+struct PhiloxWords {
+  uint32_t a, b, c, d;
+};
+
+// Philox4x32-10 (Salmon and others, 2011): a keyed permutation of a 128-bit counter.
+MANTISSA_HOST_DEVICE PhiloxWords philox(PhiloxWords x, uint64_t key) {
+  auto low_key = static_cast<uint32_t>(key);
+  auto high_key = static_cast<uint32_t>(key >> 32);
+#pragma GCC unroll 10
+  for (int round = 0; round < 10; ++round) {
+    const uint64_t first = uint64_t{0xD2511F53} * x.a;
+    const uint64_t second = uint64_t{0xCD9E8D57} * x.c;
+    x = {static_cast<uint32_t>(second >> 32) ^ x.b ^ low_key, static_cast<uint32_t>(second),
+         static_cast<uint32_t>(first >> 32) ^ x.d ^ high_key, static_cast<uint32_t>(first)};
+    low_key += 0x9E3779B9U;
+    high_key += 0xBB67AE85U;
+  }
+  return x;
+}
+
+// Random numbers without state: each is a function of a seed, a name, a step and its own index. Index by
+// the position in the whole batch or weight, and no split over threads, passes or ranks changes a draw.
+struct RandomStream {
+  static constexpr int kNoisePerBlock = 8;
+
+  uint64_t key = 0;
+  uint64_t step = 0;
+
+  static RandomStream named(uint64_t seed, std::string_view name, uint64_t step = 0) {
+    uint64_t hash = 0xCBF29CE484222325U;  // FNV-1a
+    for (const char letter : name) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001B3U;
+    return {RandomStream{seed, 0}.bits64(hash), step};
+  }
+
+  MANTISSA_HOST_DEVICE PhiloxWords block(uint64_t index) const {
+    return philox({static_cast<uint32_t>(index), static_cast<uint32_t>(index >> 32),
+                   static_cast<uint32_t>(step), static_cast<uint32_t>(step >> 32)},
+                  key);
+  }
+
+  MANTISSA_HOST_DEVICE uint64_t bits64(uint64_t index) const {
+    const PhiloxWords words = block(index);
+    return words.a | uint64_t{words.b} << 32;
+  }
+
+  // Sixteen bits for one element: a block's halves in little-endian order.
+  MANTISSA_HOST_DEVICE uint32_t noise(uint64_t element) const {
+    const PhiloxWords words = block(element / kNoisePerBlock);
+    const uint32_t first_pair = (element & 2) == 0 ? words.a : words.b;
+    const uint32_t second_pair = (element & 2) == 0 ? words.c : words.d;
+    return (((element & 4) == 0 ? first_pair : second_pair) >> (16 * (element & 1))) & 0xFFFFU;
+  }
+};
+
+// The draws of one tensor: element i takes draw `first + i` of the stream.
+struct Noise {
+  RandomStream stream{};
+  int64_t first = 0;
+};
+
+}  // namespace mantissa

@@ -1,0 +1,94 @@
+#include "core/quant_spec.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "core/check.h"
+
+namespace mantissa {
+namespace {
+
+using Kind = ElementFormat::Kind;
+
+void validate_element(const ElementFormat& element) {
+  if (!element.packed()) {
+    const bool narrowed_fp32 = element == minifloat(8, element.mantissa_bits, ElementFormat::Specials::ieee);
+    require((narrowed_fp32 && element.mantissa_bits >= 7 && element.mantissa_bits <= 23) ||
+                element == element_of(DType::fp16),
+            "an element above 8 bits is fp16, or fp32 with 7 to 23 mantissa bits");
+    return;
+  }
+  require(element.bits > 0 && element.bits % 2 == 0, "a packed element has 2, 4, 6 or 8 bits, not {}",
+          element.bits);
+  if (element.kind == Kind::minifloat) {
+    require(element.exponent_bits >= 2 && element.mantissa_bits >= 1 &&
+                element.bits == 1 + element.exponent_bits + element.mantissa_bits,
+            "a minifloat is a sign, at least 2 exponent bits and at least 1 mantissa bit");
+  } else if (element.kind == Kind::integer) {
+    require(element.lowest < 0 && element.lowest >= -(1 << (element.bits - 1)),
+            "{} is not a negative integer of {} bits", element.lowest, element.bits);
+  } else {
+    require(element.bits == 4 &&
+                std::ranges::adjacent_find(element.codebook, std::greater_equal{}) == element.codebook.end(),
+            "a codebook has 16 ascending values");
+  }
+}
+
+std::string describe(const ElementFormat& element) {
+  for (const NamedFormat& format : known_formats()) {
+    if (format.spec == QuantSpec{.element = element}) return std::string(format.name);
+  }
+  if (element.kind == Kind::minifloat)
+    return fmt::format("e{}m{}", element.exponent_bits, element.mantissa_bits);
+  return fmt::format(fmt::runtime(element.kind == Kind::integer ? "int{}" : "{}-bit codebook"), element.bits);
+}
+
+std::string describe(const BlockShape& block) {
+  if (block == BlockShape{1, BlockShape::kWholeAxis}) return "row";
+  if (block == BlockShape{BlockShape::kWholeAxis, 1}) return "column";
+  return block.rows == 1 ? std::to_string(block.columns) : fmt::format("{}x{}", block.rows, block.columns);
+}
+
+}  // namespace
+
+QuantSpec QuantSpec::transposed() const {
+  QuantSpec turned = *this;
+  turned.block = {block.columns, block.rows};
+  return turned;
+}
+
+double QuantSpec::bits_per_value(int64_t row_length) const {
+  if (block_scale == BlockScale::none) return element.bits;
+  const auto extent = [&](int64_t size) { return size == BlockShape::kWholeAxis ? row_length : size; };
+  const double scale_bits = block_scale == BlockScale::fp32 ? 32 : 8;
+  return element.bits + scale_bits / static_cast<double>(extent(block.rows) * extent(block.columns));
+}
+
+void QuantSpec::validate() const {
+  validate_element(element);
+  require(block.rows >= 0 && block.columns >= 0, "a block of {}x{} has a negative size", block.rows,
+          block.columns);
+  require(element.packed() || (block_scale == BlockScale::none && tensor_scale == TensorScale::none),
+          "only elements of 8 bits or fewer take scales");
+  require(block_scale != BlockScale::none || block == BlockShape{},
+          "a format with blocks needs a block scale");
+  require((block_scale == BlockScale::e4m3) ==
+              (block_scale != BlockScale::none && tensor_scale != TensorScale::none),
+          "E4M3 block scales need a tensor scale, and no other block scale takes one");
+}
+
+std::string describe(const QuantSpec& spec) {
+  std::string text = describe(spec.element);
+  const std::string block = describe(spec.block);
+  if (spec.block_scale == BlockScale::e8m0) {
+    text += fmt::format(", e8m0 scale per {} ({})", block,
+                        spec.scale_rule == ScaleRule::floor ? "floor" : "ceil");
+  } else if (spec.block_scale != BlockScale::none) {
+    text += fmt::format(", {} scale per {}", spec.block_scale == BlockScale::e4m3 ? "e4m3" : "fp32", block);
+  }
+  if (spec.tensor_scale == TensorScale::current) text += ", scale per tensor";
+  if (spec.tensor_scale == TensorScale::delayed) text += ", delayed scale per tensor";
+  return text;
+}
+
+}  // namespace mantissa

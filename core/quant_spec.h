@@ -1,0 +1,62 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/element_format.h"
+
+namespace mantissa {
+
+// The elements of a matrix that share one scale.
+struct BlockShape {
+  static constexpr int64_t kWholeAxis = 0;
+
+  int64_t rows = 1;
+  int64_t columns = 1;
+
+  bool operator==(const BlockShape&) const = default;
+};
+
+// How a block's scale is stored.
+enum class BlockScale : uint8_t { none, e8m0, e4m3, fp32 };
+
+// How an E8M0 scale follows from the block's largest magnitude. `floor` is the OCP's rule and may clip
+// that value; `ceil` is the smallest scale that does not.
+enum class ScaleRule : uint8_t { floor, ceil };
+
+// Whether the whole tensor has an FP32 scale, from its own largest magnitude or from those of past steps.
+enum class TensorScale : uint8_t { none, current, delayed };
+
+// A number format. A stored value is element × block scale × tensor scale.
+struct QuantSpec {
+  ElementFormat element = element_of(DType::fp32);
+  BlockShape block{};
+  BlockScale block_scale = BlockScale::none;
+  ScaleRule scale_rule = ScaleRule::floor;
+  TensorScale tensor_scale = TensorScale::none;
+
+  // The same format with its blocks running along the other axis.
+  QuantSpec transposed() const;
+  // Storage per value with the block scales, for rows of `row_length` where a block is a whole row.
+  double bits_per_value(int64_t row_length) const;
+  // Throws if the fields contradict each other or no kernel can store the element.
+  void validate() const;
+
+  bool operator==(const QuantSpec&) const = default;
+};
+
+struct NamedFormat {
+  std::string_view name;
+  QuantSpec spec;
+};
+
+std::span<const NamedFormat> known_formats();
+
+// The format called `name`, in any letter case; throws with the list of known ones.
+QuantSpec format_named(std::string_view name);
+
+// The spec in words: "e2m1, e8m0 scale per 32 (floor)".
+std::string describe(const QuantSpec& spec);
+
+}  // namespace mantissa

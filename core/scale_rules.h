@@ -1,0 +1,82 @@
+#pragma once
+
+// From a largest magnitude (amax) to a scale. A "scale" multiplies elements to give values; a
+// "multiplier" takes values to elements.
+
+#include "core/codec.h"
+#include "core/quant_spec.h"
+
+namespace mantissa {
+
+constexpr uint32_t kE8M0Nan = 255;
+constexpr float kE4M3Max = 448;
+
+MANTISSA_HOST_DEVICE ElementFormat e4m3_element() {
+  return minifloat(4, 3, ElementFormat::Specials::nan_only);
+}
+
+// The magnitude that amax is scaled to. Integers reach half a step past their top code, which spreads
+// the range evenly over all codes.
+MANTISSA_HOST_DEVICE float full_scale(const ElementFormat& element) {
+  const bool whole_numbers = element.kind == ElementFormat::Kind::integer && element.fraction_bits == 0;
+  return max_value(element) + (whole_numbers ? 0.5F : 0.0F);
+}
+
+// The largest scale under which no element decodes to infinity.
+MANTISSA_HOST_DEVICE float scale_ceiling(float element_max) { return 0x1.FFFFF8p127F / element_max; }
+
+MANTISSA_HOST_DEVICE float decode_e8m0(uint32_t code) {
+  // Code 0 is 2^-127, a subnormal, and code 255 is NaN: each is the plain bits with one more set.
+  return float_of((code << 23) | (code == 0 || code == kE8M0Nan ? 1U << 22 : 0));
+}
+
+// 1 / decode_e8m0(code), exactly.
+MANTISSA_HOST_DEVICE float e8m0_multiplier(uint32_t code) { return decode_e8m0((254 - code) & 0xFFU); }
+
+// A zero block gets code 0 and a non-finite one NaN. `ceil` stops at the last scale that decodes finitely.
+MANTISSA_HOST_DEVICE uint32_t e8m0_code(float amax, float element_max, ScaleRule rule) {
+  const int max_exponent = static_cast<int>(bits_of(element_max) >> 23) - 127;
+  const int floor_code = smaller(larger(static_cast<int>(bits_of(amax) >> 23) - max_exponent, 0), 254);
+  const int clips = amax * e8m0_multiplier(floor_code) > element_max ? 1 : 0;
+  const int code = smaller(floor_code + (rule == ScaleRule::ceil ? clips : 0), 254 - larger(max_exponent, 0));
+  return is_finite(amax) ? code : kE8M0Nan;
+}
+
+// What a tensor's amax is scaled to: the top of the element, times the top of an E4M3 block scale.
+MANTISSA_HOST_DEVICE float tensor_target(const QuantSpec& spec) {
+  return full_scale(spec.element) * (spec.block_scale == BlockScale::e4m3 ? kE4M3Max : 1.0F);
+}
+
+// Always finite and positive: 1 where amax is zero or not finite.
+MANTISSA_HOST_DEVICE float tensor_multiplier(float amax, float target) {
+  return amax > 0 && is_finite(amax) ? smaller(target / amax, kLargestFloat) : 1.0F;
+}
+
+MANTISSA_HOST_DEVICE float tensor_scale_of(float multiplier, float target) {
+  return smaller(1.0F / multiplier, scale_ceiling(target));
+}
+
+// NVFP4's block scale, given the multiplier of its tensor.
+MANTISSA_HOST_DEVICE uint32_t e4m3_scale_code(float amax, float element_max, float tensor_multiplier) {
+  return encode(e4m3_element(), is_finite(amax) ? amax * (tensor_multiplier / element_max) : kE4M3Max);
+}
+
+MANTISSA_HOST_DEVICE float e4m3_multiplier(uint32_t code, float tensor_scale) {
+  return smaller(1.0F / (decode(e4m3_element(), code) * tensor_scale), kLargestFloat);
+}
+
+// A block's FP32 scale. Its floor keeps the multiplier, 1 / scale, finite.
+MANTISSA_HOST_DEVICE float fp32_block_scale(float amax, const ElementFormat& element) {
+  if (!is_finite(amax)) return 1.0F;
+  const float reach = larger(full_scale(element), static_cast<float>(-element.lowest));
+  return smaller(larger(amax / full_scale(element), kSmallestNormalFloat), scale_ceiling(reach));
+}
+
+// Entry `index` of an array of stored block scales.
+MANTISSA_HOST_DEVICE float read_block_scale(BlockScale format, const void* scales, int64_t index) {
+  if (format == BlockScale::fp32) return static_cast<const float*>(scales)[index];
+  const uint32_t code = static_cast<const uint8_t*>(scales)[index];
+  return format == BlockScale::e8m0 ? decode_e8m0(code) : decode(e4m3_element(), code);
+}
+
+}  // namespace mantissa
