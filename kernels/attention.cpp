@@ -1,0 +1,59 @@
+#include "kernels/attention.h"
+
+#include "kernels/backend.h"
+#include "kernels/layout.h"
+
+namespace mantissa::kernels {
+namespace {
+
+void check_heads(const Tensor& qkv, const Heads& heads) {
+  require_floating("attention", qkv);
+  require(heads.size > 0 && heads.keys > 0 && heads.queries > 0 && heads.queries % heads.keys == 0,
+          "attention: {} query heads of size {} cannot share {} key heads", heads.queries, heads.size,
+          heads.keys);
+  require(qkv.shape().rank() == 3 && qkv.columns() == heads.columns(),
+          "attention: needs the shape [batch, tokens, {}], not {}", heads.columns(), qkv.shape());
+}
+
+void append_to_cache(const Tensor& qkv, const AttentionSpec& spec) {
+  const int64_t columns = 2 * spec.heads.key_columns();
+  const Tensor fresh = Tensor::empty(qkv.shape().with(-1, columns), qkv.dtype(), qkv.device());
+  copy_along(-1, columns, qkv, spec.heads.query_columns(), fresh, 0);
+  copy_along(1, qkv.shape()[1], fresh, 0, spec.cache, spec.first_position);
+}
+
+}  // namespace
+
+AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec) {
+  check_heads(qkv, spec.heads);
+  require(spec.cache.defined() || spec.first_position == 0,
+          "attention: position {} needs a cache of those before", spec.first_position);
+  if (spec.cache.defined()) append_to_cache(qkv, spec);
+  const Shape& shape = qkv.shape();
+  AttentionOutputs out{Tensor::empty(shape.with(-1, spec.heads.query_columns()), qkv.dtype(), qkv.device()),
+                       Tensor::empty({shape[0], spec.heads.queries, shape[1]}, DType::fp32, qkv.device())};
+  backend<AttentionKernels>(qkv.device()).forward(qkv, spec, out);
+  return out;
+}
+
+Tensor attention_backward(const Tensor& qkv, const Tensor& log_weights, const Tensor& gradient,
+                          const AttentionSpec& spec) {
+  check_heads(qkv, spec.heads);
+  require(!spec.cache.defined(), "attention: there is no gradient through a key-value cache");
+  require_floating("attention", gradient, qkv.shape().with(-1, spec.heads.query_columns()));
+  require_tensor("attention", log_weights, DType::fp32, qkv.rows() * spec.heads.queries);
+  Tensor out = empty_like(qkv);
+  backend<AttentionKernels>(qkv.device()).backward(qkv, log_weights, gradient, spec, out);
+  return out;
+}
+
+Tensor rotate(const Tensor& qkv, const Heads& heads, const Tensor& turns, bool inverse) {
+  check_heads(qkv, heads);
+  require(heads.size % 2 == 0, "rope: the head size {} is odd", heads.size);
+  require_tensor("rope", turns, DType::fp32, qkv.shape()[1] * heads.size);
+  Tensor out = empty_like(qkv);
+  backend<AttentionKernels>(qkv.device()).rotate(qkv, heads, turns, inverse, out);
+  return out;
+}
+
+}  // namespace mantissa::kernels

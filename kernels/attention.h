@@ -1,0 +1,46 @@
+#pragma once
+
+// Attention over `qkv`, which is [batch, tokens, heads.columns()]. The matrix of scores is never stored.
+
+#include "core/heads.h"
+#include "core/tensor.h"
+
+namespace mantissa::kernels {
+
+struct AttentionSpec {
+  Heads heads;
+  bool causal = true;
+  // Optional, [batch, capacity, 2 × key columns]: keys and values of the positions before `first_position`.
+  // The new ones are written after them.
+  Tensor cache{};
+  int64_t first_position = 0;
+};
+
+struct AttentionOutputs {
+  Tensor values;       // [batch, tokens, query columns]
+  Tensor log_weights;  // FP32 [batch, query heads, tokens]: the logarithm of each softmax's denominator
+};
+
+AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec);
+// The gradient at `qkv`. There is none through a cache.
+Tensor attention_backward(const Tensor& qkv, const Tensor& log_weights, const Tensor& gradient,
+                          const AttentionSpec& spec);
+
+// Rotates each query and key head, pairing element i with element i + size/2. `turns` is FP32 [tokens, size]:
+// a token's cosines, then its sines. The inverse rotation is also the gradient.
+Tensor rotate(const Tensor& qkv, const Heads& heads, const Tensor& turns, bool inverse);
+
+class AttentionKernels {
+ public:
+  static const AttentionKernels& cpu();
+  virtual ~AttentionKernels() = default;
+
+  // A cache already holds the new keys and values.
+  virtual void forward(const Tensor& qkv, const AttentionSpec& spec, const AttentionOutputs& out) const = 0;
+  virtual void backward(const Tensor& qkv, const Tensor& log_weights, const Tensor& gradient,
+                        const AttentionSpec& spec, const Tensor& out) const = 0;
+  virtual void rotate(const Tensor& qkv, const Heads& heads, const Tensor& turns, bool inverse,
+                      const Tensor& out) const = 0;
+};
+
+}  // namespace mantissa::kernels

@@ -1,0 +1,40 @@
+#pragma once
+
+// A kernel family is a header with checked free functions and, below them, the interface that each
+// backend implements. Arguments reach a backend checked, and with their outputs allocated.
+
+#include <string_view>
+
+#include "core/check.h"
+#include "core/tensor.h"
+
+namespace mantissa::kernels {
+
+template <class Family>
+const Family& backend(Device /*device*/) {
+  return Family::cpu();
+}
+
+inline void require_floating(std::string_view kernel, const Tensor& tensor) {
+  require(tensor.defined(), "{}: a tensor is undefined", kernel);
+  require(is_floating(tensor.dtype()), "{}: needs floating-point values, not {}", kernel, tensor.dtype());
+}
+
+inline void require_floating(std::string_view kernel, const Tensor& tensor, const Shape& shape) {
+  require_floating(kernel, tensor);
+  require(tensor.shape() == shape, "{}: needs the shape {}, not {}", kernel, shape, tensor.shape());
+}
+
+inline void require_tensor(std::string_view kernel, const Tensor& tensor, DType dtype, int64_t elements) {
+  require(tensor.defined(), "{}: a tensor is undefined", kernel);
+  require(tensor.dtype() == dtype && tensor.elements() == elements, "{}: needs {} values of {}, not {} of {}",
+          kernel, elements, dtype, tensor.shape(), tensor.dtype());
+}
+
+inline Tensor empty_like(const Tensor& tensor, DType dtype) {
+  return Tensor::empty(tensor.shape(), dtype, tensor.device());
+}
+
+inline Tensor empty_like(const Tensor& tensor) { return empty_like(tensor, tensor.dtype()); }
+
+}  // namespace mantissa::kernels

@@ -1,0 +1,285 @@
+// Scores are computed for a few queries at a time, as [keys, queries]. Each query is then a lane, so the
+// softmax needs no sums across lanes, and memory grows with the context, not with its square.
+
+#include "kernels/attention.h"
+
+#include <cmath>
+#include <limits>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/attention.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/math-inl.h"
+#include "kernels/cpu/multiply-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace mantissa::cpu::HWY_NAMESPACE {
+namespace {
+
+using kernels::AttentionSpec;
+
+constexpr int kQueryVectors = 2;
+constexpr int64_t kQueries = kQueryVectors * kLanes;
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+// out = a × b, or out += a × b, where `out` has whole vectors in each row.
+template <bool Accumulate>
+void multiply_into(Factors factors, int64_t rows, int64_t columns, float* out, int64_t stride) {
+  const float* b = factors.b;
+  for (int64_t top = 0; top < rows; top += kPatchRows, factors.a += kPatchRows * factors.a_row) {
+    for (int64_t left = 0; left < columns; left += kPatchColumns) {
+      factors.b = b + left;
+      float* patch = out + top * stride + left;
+      multiply(rows - top, ceil_div(columns - left, kLanes), factors,
+               [patch, stride](const auto& sums) MANTISSA_INLINE {
+                 for_sums(sums, [patch, stride](int64_t row, int64_t i, Floats sum) MANTISSA_INLINE {
+                   float* place = patch + row * stride + i;
+                   store(Accumulate ? load(place) + sum : sum, place);
+                 });
+               });
+    }
+  }
+}
+
+// One head of one sequence.
+struct HeadRows {
+  Values first;
+  int64_t stride;
+
+  HeadRows(const Tensor& tensor, int64_t sequence, int64_t column)
+      : first(Values(tensor) + (sequence * tensor.shape()[1] * tensor.columns() + column)),
+        stride(tensor.columns()) {}
+};
+
+// The steps that forward and backward share. Matrices in scratch memory have `width` floats to a row.
+class HeadMath {
+ public:
+  HeadMath(const Tensor& qkv, const AttentionSpec& spec)
+      : size(spec.heads.size),
+        width(round_up(size, kLanes)),
+        tokens(qkv.shape()[1]),
+        keys(spec.first_position + tokens),
+        scale(1 / std::sqrt(static_cast<float>(size))),
+        first_position_(spec.first_position),
+        causal_(spec.causal) {}
+
+  void read(const HeadRows rows, int64_t first, int64_t count, float factor, float* out) const {
+    for (int64_t row = 0; row < count; ++row) {
+      for_lanes(size, [&](int64_t i, auto lanes) MANTISSA_INLINE {
+        store(rows.first.load((first + row) * rows.stride + i, lanes) * splat(factor), out + row * width + i);
+      });
+    }
+  }
+
+  // A block of queries, padded with zero rows, both as it is and transposed.
+  void read_block(const HeadRows& rows, int64_t first, float factor, float* out, float* transposed) const {
+    const int64_t count = queries_from(first);
+    read(rows, first, count, factor, out);
+    std::fill(out + count * width, out + kQueries * width, 0.0F);
+    for (int64_t row = 0; row < kQueries; row += kLanes) {
+      transpose_rows(out + row * width, width, width, transposed + row, kQueries);
+    }
+  }
+
+  template <class Factor>
+  void write(const float* values, int64_t first, int64_t count, const Factor& factor,
+             const HeadRows rows) const {
+    for (int64_t row = 0; row < count; ++row) {
+      const Floats by = splat(factor(row));
+      for_lanes(size, [&](int64_t i, auto lanes) MANTISSA_INLINE {
+        rows.first.store((first + row) * rows.stride + i, load(values + row * width + i) * by, lanes);
+      });
+    }
+  }
+
+  int64_t queries_from(int64_t first) const { return std::min(kQueries, tokens - first); }
+  int64_t keys_seen(int64_t first) const {
+    return causal_ ? first_position_ + first + queries_from(first) : keys;
+  }
+
+  // [keys, queries] from [keys, size] and a transposed block.
+  void dot_with_block(const float* by_key, const float* transposed, int64_t first, float* out) const {
+    multiply_into<false>({by_key, width, 1, transposed, kQueries, size}, keys_seen(first), kQueries, out,
+                         kQueries);
+  }
+
+  void hide_future(float* scores, int64_t first) const {
+    for (int64_t ahead = 1; causal_ && ahead < queries_from(first); ++ahead) {
+      float* row = scores + (first_position_ + first + ahead) * kQueries;
+      for (int64_t i = 0; i < kQueries; i += kLanes) {
+        const auto hidden = hn::Iota(kFloats, i) < splat(static_cast<float>(ahead));
+        store(hn::IfThenElse(hidden, splat(kMinusInfinity), load(row + i)), row + i);
+      }
+    }
+  }
+
+  // [queries, size] from weights that are [keys, queries], and [keys, size].
+  void mix_keys(const float* weights, const float* by_key, int64_t first, float* out) const {
+    multiply_into<false>({weights, 1, kQueries, by_key, width, keys_seen(first)}, queries_from(first), width,
+                         out, width);
+  }
+
+  // Adds to [keys, size], from the same weights and [queries, size].
+  void mix_queries(const float* weights, const float* by_query, int64_t first, float* out) const {
+    multiply_into<true>({weights, kQueries, 1, by_query, width, queries_from(first)}, keys_seen(first), width,
+                        out, width);
+  }
+
+  const int64_t size, width, tokens, keys;
+  const float scale;
+
+ private:
+  int64_t first_position_;
+  bool causal_;
+};
+
+// Turns scores into weights that still lack their denominators, and returns those.
+std::array<float, kQueries> exponentiate(float* scores, int64_t keys, int64_t queries, float* log_weights) {
+  std::array<float, kQueries> peaks;
+  std::array<float, kQueries> totals;
+  for (int64_t i = 0; i < kQueries; i += kLanes) {
+    Floats peak = load(scores + i);
+    for (int64_t key = 1; key < keys; ++key) peak = hn::Max(peak, load(scores + key * kQueries + i));
+    Floats total = zeros();
+    for (float* score = scores + i; score < scores + keys * kQueries; score += kQueries) {
+      const Floats weight = decay(load(score) - peak);
+      store(weight, score);
+      total = total + weight;
+    }
+    store(peak, &peaks[i]);
+    store(total, &totals[i]);
+  }
+  for (int64_t query = 0; query < queries; ++query)
+    log_weights[query] = peaks[query] + std::log(totals[query]);
+  return totals;
+}
+
+// Turns scores into weights, and the gradient at the weights into that at the scores.
+void differentiate_softmax(float* scores, float* gradients, int64_t keys, int64_t queries,
+                           float* log_weights) {
+  for (int64_t i = 0; i < kQueries; i += kLanes) {
+    const Floats log_weight = Values(log_weights).load(i, std::clamp<int64_t>(queries - i, 0, kLanes));
+    Floats expected = zeros();
+    for (int64_t at = i; at < keys * kQueries; at += kQueries) {
+      const Floats weight = decay(load(scores + at) - log_weight);
+      store(weight, scores + at);
+      expected = hn::MulAdd(weight, load(gradients + at), expected);
+    }
+    for (int64_t at = i; at < keys * kQueries; at += kQueries) {
+      store(load(scores + at) * (load(gradients + at) - expected), gradients + at);
+    }
+  }
+}
+
+class Attention final : public kernels::AttentionKernels {
+ public:
+  void forward(const Tensor& qkv, const AttentionSpec& spec,
+               const kernels::AttentionOutputs& out) const override {
+    const Heads& heads = spec.heads;
+    const HeadMath math(qkv, spec);
+    const Tensor& memory = spec.cache.defined() ? spec.cache : qkv;
+    parallel_for(qkv.shape()[0] * heads.queries, [&](int64_t task) {
+      const int64_t sequence = task / heads.queries;
+      const int64_t head = task % heads.queries;
+      const int64_t key_column =
+          memory.columns() - 2 * heads.key_columns() + head / (heads.queries / heads.keys) * heads.size;
+      const int64_t all = math.keys * math.width;
+      const int64_t few = kQueries * math.width;
+      const auto [keys, values, block, transposed, scores] =
+          scratch(all, all, few, few, math.keys * kQueries);
+      math.read({memory, sequence, key_column}, 0, math.keys, 1, keys);
+      math.read({memory, sequence, key_column + heads.key_columns()}, 0, math.keys, 1, values);
+      for (int64_t first = 0; first < math.tokens; first += kQueries) {
+        math.read_block({qkv, sequence, head * heads.size}, first, math.scale, block, transposed);
+        math.dot_with_block(keys, transposed, first, scores);
+        math.hide_future(scores, first);
+        const auto totals = exponentiate(scores, math.keys_seen(first), math.queries_from(first),
+                                         out.log_weights.data<float>() + task * math.tokens + first);
+        math.mix_keys(scores, values, first, block);
+        math.write(block, first, math.queries_from(first), [&](int64_t query) { return 1 / totals[query]; },
+                   {out.values, sequence, head * heads.size});
+      }
+    });
+  }
+
+  // A task has one key head with all its query heads, so that no two add to the same gradient.
+  void backward(const Tensor& qkv, const Tensor& log_weights, const Tensor& gradient,
+                const AttentionSpec& spec, const Tensor& out) const override {
+    const Heads& heads = spec.heads;
+    const HeadMath math(qkv, spec);
+    const int64_t group = heads.queries / heads.keys;
+    parallel_for(qkv.shape()[0] * heads.keys, [&](int64_t task) {
+      const int64_t sequence = task / heads.keys;
+      const int64_t key_column = heads.query_columns() + task % heads.keys * heads.size;
+      const int64_t value_column = key_column + heads.key_columns();
+      const int64_t all = math.keys * math.width;
+      const int64_t few = kQueries * math.width;
+      const auto [keys, values, at_keys, at_values, queries, upstream, transposed, weights, at_scores] =
+          scratch(all, all, all, all, few, few, few, math.keys * kQueries, math.keys * kQueries);
+      math.read({qkv, sequence, key_column}, 0, math.keys, 1, keys);
+      math.read({qkv, sequence, value_column}, 0, math.keys, 1, values);
+      for (float* sums : {at_keys, at_values}) std::fill_n(sums, all, 0.0F);
+      for (int64_t head = task * group; head < (task + 1) * group; ++head) {
+        const int64_t column = head % heads.queries * heads.size;
+        for (int64_t first = 0; first < math.tokens; first += kQueries) {
+          math.read_block({qkv, sequence, column}, first, math.scale, queries, transposed);
+          math.dot_with_block(keys, transposed, first, weights);
+          math.hide_future(weights, first);
+          math.read_block({gradient, sequence, column}, first, 1, upstream, transposed);
+          math.dot_with_block(values, transposed, first, at_scores);
+          differentiate_softmax(weights, at_scores, math.keys_seen(first), math.queries_from(first),
+                                log_weights.data<float>() + head * math.tokens + first);
+          math.mix_queries(weights, upstream, first, at_values);
+          math.mix_queries(at_scores, queries, first, at_keys);
+          math.mix_keys(at_scores, keys, first, queries);
+          math.write(queries, first, math.queries_from(first), [&](int64_t) { return math.scale; },
+                     {out, sequence, column});
+        }
+      }
+      const auto unscaled = [](int64_t) { return 1.0F; };
+      math.write(at_keys, 0, math.keys, unscaled, {out, sequence, key_column});
+      math.write(at_values, 0, math.keys, unscaled, {out, sequence, value_column});
+    });
+  }
+
+  void rotate(const Tensor& qkv, const Heads& heads, const Tensor& turns, bool inverse,
+              const Tensor& out) const override {
+    const int64_t columns = heads.columns();
+    const int64_t rotated = heads.query_columns() + heads.key_columns();
+    const int64_t half = heads.size / 2;
+    const int64_t tokens = qkv.shape()[1];
+    parallel_ranges(qkv.rows(), rows_per_task(columns), [&, half](int64_t first, int64_t last) {
+      const Floats direction = splat(inverse ? -1 : 1);
+      for (int64_t row = first; row < last; ++row) {
+        const Values from = Values(qkv) + row * columns;
+        const Values to = Values(out) + row * columns;
+        const float* turn = turns.data<float>() + row % tokens * heads.size;
+        for (int64_t head = 0; head < rotated; head += heads.size) {
+          for_lanes(half, [&](int64_t i, auto count) MANTISSA_INLINE {
+            const Floats cosine = load(turn + i);
+            const Floats sine = load(turn + half + i) * direction;
+            const Floats x = from.load(head + i);
+            const Floats y = from.load(head + half + i);
+            to.store(head + i, hn::NegMulAdd(y, sine, x * cosine), count);
+            to.store(head + half + i, hn::MulAdd(x, sine, y * cosine), count);
+          });
+        }
+        for_lanes(columns - rotated, [&](int64_t i, auto count) MANTISSA_INLINE {
+          to.store(rotated + i, from.load(rotated + i), count);
+        });
+      }
+    });
+  }
+};
+
+}  // namespace
+
+MANTISSA_IMPLEMENT(AttentionKernels, Attention)
+
+}  // namespace mantissa::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+MANTISSA_DISPATCH(AttentionKernels)
+#endif

@@ -1,0 +1,169 @@
+// Rows of a `QuantizedTensor` as FP32, for `dequantize` and for the GEMM's packing.
+
+#if defined(MANTISSA_DECODE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MANTISSA_DECODE_INL_H
+#undef MANTISSA_DECODE_INL_H
+#else
+#define MANTISSA_DECODE_INL_H
+#endif
+
+#include "core/quantized_tensor.h"
+#include "core/scale_rules.h"
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace mantissa::cpu::HWY_NAMESPACE {
+
+// Writes `of_block(column / block)` for `count` columns from `first`, and perhaps a vector more.
+template <class OfBlock>
+HWY_INLINE void spread_over_columns(int64_t first_block, int64_t skipped, int64_t block, int64_t count,
+                                    float* out, const OfBlock& of_block) {
+  if (block == 1) {
+    for (int64_t i = 0; i < count; ++i) out[i] = of_block(first_block + i);
+    return;
+  }
+  for (int64_t start = -skipped; start < count; start += block) {
+    const Floats value = splat(of_block(first_block++));
+    const int64_t end = std::min(start + block, count);
+    for (int64_t i = std::max<int64_t>(start, 0); i < end; i += kLanes) store(value, out + i);
+  }
+}
+
+// Reads one range of columns, row by row. The values have their block scale, but not the tensor's.
+class RowDecoder {
+ public:
+  // `first` is a multiple of the lane count, and `scales` has room for `count` floats and one vector.
+  RowDecoder(const QuantizedTensor& matrix, int64_t first, int64_t count, float* scales)
+      : matrix_(matrix),
+        element_(matrix.spec.element),
+        block_(matrix.block()),
+        first_(first),
+        count_(count),
+        stride_(matrix.codes.columns()),
+        blocks_per_row_(ceil_div(matrix.columns, block_.columns)),
+        first_block_(first / block_.columns),
+        scales_(matrix.block_scales.defined() ? scales : nullptr) {
+    if (element_.packed()) prepare_unpacking();
+  }
+
+  // The row in place if it is FP32, else null.
+  const float* in_place(int64_t row) const {
+    return (Values(matrix_.codes) + (row * stride_ + first_)).fp32();
+  }
+  bool is_fp32() const { return matrix_.codes.dtype() == DType::fp32; }
+  int64_t stride() const { return stride_; }
+
+  // Calls `sink(row, index, values)` for whole vectors; lanes past `count` hold anything.
+  template <class Sink>
+  HWY_INLINE void read(int64_t first_row, int64_t rows, const Sink& sink) {
+    if (!element_.packed()) return read_plain(first_row, rows, sink);
+    if (element_.kind == ElementFormat::Kind::minifloat) return read_minifloats(first_row, rows, sink);
+    const int unused_bits = 32 - element_.bits;
+    if (element_.kind == ElementFormat::Kind::integer) {
+      const Floats step = splat(power_of_two(-element_.fraction_bits));
+      return read_packed(first_row, rows, sink, [&](Ints top) MANTISSA_INLINE {
+        return hn::ConvertTo(kFloats, hn::ShiftRightSame(top, unused_bits)) * step;
+      });
+    }
+    read_packed(first_row, rows, sink, [&](Ints top) MANTISSA_INLINE {
+      return hn::GatherIndex(kFloats, element_.codebook.data(), shift_in_zeros(top, unused_bits));
+    });
+  }
+
+ private:
+  static constexpr hn::ScalableTag<uint8_t> kAllBytes{};
+
+  // Each lane fetches the two bytes that hold its code, and shifts the code to its top.
+  void prepare_unpacking() {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int byte = lane * element_.bits / 8;
+      sources_[lane] = byte << 16 | (byte + 1) % 16 << 24;
+      shifts_[lane] = 16 - element_.bits - lane * element_.bits % 8;
+    }
+  }
+
+  template <class Sink>
+  HWY_INLINE void read_plain(int64_t first_row, int64_t rows, const Sink& sink) const {
+    const int64_t count = count_;
+    const int64_t stride = stride_;
+    Values values = Values(matrix_.codes) + (first_row * stride + first_);
+    for (int64_t row = 0; row < rows; ++row, values = values + stride) {
+      for (int64_t i = 0; i < count; i += kLanes) sink(row, i, values.load(i));
+    }
+  }
+
+  template <class Sink>
+  HWY_INLINE void read_minifloats(int64_t first_row, int64_t rows, const Sink& sink) {
+    const int gap = 8 - element_.exponent_bits;
+    const int dropped = 23 - element_.mantissa_bits;
+    const Ints field = splat_bits(((1U << (element_.bits - 1)) - 1) << dropped);
+    const Ints bias = splat_bits((126 + min_exponent(element_)) << 23);
+    const Floats smallest_normal = splat(power_of_two(min_exponent(element_)));
+    const Floats largest = splat(max_value(element_));
+    const bool has_specials = element_.specials != ElementFormat::Specials::none;
+    const bool has_infinity = element_.specials == ElementFormat::Specials::ieee;
+    read_packed(first_row, rows, sink, [&](Ints top) MANTISSA_INLINE {
+      const Floats normal = as_floats((hn::ShiftRightSame(top, gap) & field) + bias);
+      // Read as a normal number, a subnormal code gives the mean of its value and the smallest normal.
+      Floats magnitude = hn::Min(normal, hn::MulSub(normal, splat(2), smallest_normal));
+      if (has_specials) {
+        const Floats special = normal | as_floats(splat_bits(has_infinity ? kInfinityBits : kNanBits));
+        magnitude = hn::IfThenElse(magnitude > largest, special, magnitude);
+      }
+      return hn::CopySignToAbs(magnitude, as_floats(top));
+    });
+  }
+
+  template <class Sink, class FromTopBits>
+  HWY_INLINE void read_packed(int64_t first_row, int64_t rows, const Sink& sink,
+                              const FromTopBits& value_of) {
+    const Ints sources = hn::LoadU(kInts, sources_.data());
+    const Ints shifts = hn::LoadU(kInts, shifts_.data());
+    const int64_t count = count_;
+    const int64_t vector_bytes = kLanes * element_.bits / 8;
+    const float* scales = scales_;
+    for (int64_t row = 0; row < rows; ++row) {
+      if (scales != nullptr) load_scales(first_row + row);
+      const uint8_t* codes =
+          matrix_.codes.data<uint8_t>() + (first_row + row) * stride_ + first_ * element_.bits / 8;
+      for (int64_t i = 0; i < count; i += kLanes, codes += vector_bytes) {
+        const Floats elements =
+            value_of(hn::TableLookupBytes(hn::LoadDup128(kAllBytes, codes), sources) << shifts);
+        sink(row, i, scales != nullptr ? elements * load(scales + i) : elements);
+      }
+    }
+  }
+
+  HWY_INLINE void load_scales(int64_t row) {
+    if (row >= scaled_from_ && row < scaled_from_ + block_.rows) return;
+    const int64_t block_row = block_.rows == 1 ? row : row / block_.rows;
+    scaled_from_ = block_row * block_.rows;
+    const std::byte* stored = matrix_.block_scales.data();
+    const auto spread = [&](BlockScale format) MANTISSA_INLINE {
+      spread_over_columns(block_row * blocks_per_row_ + first_block_, first_ - first_block_ * block_.columns,
+                          block_.columns, count_, scales_, [&](int64_t index) MANTISSA_INLINE {
+                            return read_block_scale(format, stored, index);
+                          });
+    };
+    const BlockScale format = matrix_.spec.block_scale;
+    format == BlockScale::e8m0 ? spread(BlockScale::e8m0) : spread(format);
+  }
+
+  const QuantizedTensor& matrix_;
+  const ElementFormat& element_;
+  BlockShape block_;
+  int64_t first_;
+  int64_t count_;
+  int64_t stride_;
+  int64_t blocks_per_row_;
+  int64_t first_block_;
+  float* scales_;
+  int64_t scaled_from_ = INT64_MAX / 2;  // the first row of the blocks whose scales are loaded
+  std::array<int32_t, kLanes> sources_{};
+  std::array<int32_t, kLanes> shifts_{};
+};
+
+}  // namespace mantissa::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,251 @@
+// The GEMM for operands in any format. Packing, which every fast GEMM does anyway, also decodes, so a
+// low-precision operand never exists in FP32 outside the cache.
+
+#include "kernels/gemm.h"
+
+#include "core/check.h"
+#include "kernels/cpu/gemm_route.h"
+#include "kernels/cpu/gemm_tiling.h"
+#include "kernels/cpu/onednn_gemm.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/gemm.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/decode-inl.h"
+#include "kernels/cpu/multiply-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace mantissa::cpu::HWY_NAMESPACE {
+namespace {
+
+using kernels::GemmOptions;
+
+// The reduction axis is cut into slabs of at most this depth, which alone decide the order of the sums.
+constexpr int64_t kMaxDepth = 384;
+// Rows of the left operand that are decoded together: whole patches, and whole vectors if transposed.
+constexpr int64_t kStripRows = 48;
+
+// Where sums go: out = sums × scale + bias + earlier.
+struct Destination {
+  Values out;
+  int64_t out_stride;
+  Values earlier;
+  int64_t earlier_stride;
+  const float* bias;
+  float scale;
+
+  Destination at(int64_t row, int64_t column) const {
+    return {out + (row * out_stride + column),         out_stride,
+            earlier + (row * earlier_stride + column), earlier_stride,
+            bias == nullptr ? nullptr : bias + column, scale};
+  }
+
+  template <class Count>
+  HWY_INLINE void write(int64_t row, int64_t column, Floats sum, Count count) const {
+    sum = hn::MulAdd(sum, splat(scale), bias == nullptr ? zeros() : load(bias + column));
+    if (earlier) sum = sum + load(earlier.fp32() + row * earlier_stride + column);
+    out.store(row * out_stride + column, sum, count);
+  }
+};
+
+HWY_NOINLINE void write_sums(const float* sums, int64_t stride, int64_t rows, int64_t columns,
+                             const Destination to) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for_lanes(columns, [&](int64_t i, auto count)
+                           MANTISSA_INLINE { to.write(row, i, load(sums + row * stride + i), count); });
+  }
+}
+
+Destination destination_of(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
+                           const GemmOptions& options) {
+  const auto scale_of = [](const QuantizedTensor& m) {
+    return m.tensor_scale.defined() ? m.tensor_scale.item() : 1;
+  };
+  return {out,
+          out.columns(),
+          options.accumulate ? Values(out) : Values(),
+          out.columns(),
+          options.bias.data<float>(),
+          scale_of(a) * scale_of(b)};
+}
+
+// Computes one tile, slab by slab. A slab of the right operand is packed into panels that stay in the
+// second-level cache, and each few rows of the left operand then meet all of those.
+class TileProduct {
+ public:
+  TileProduct(const QuantizedTensor& a, const QuantizedTensor& b, const GemmOptions& options,
+              const Tile& tile)
+      : a_(a), b_(b), options_(options), tile_(tile), width_(round_up(tile.columns, kPatchColumns)) {}
+
+  void compute(int64_t depth, int64_t slab, const Destination& result) {
+    const bool needs_partial_sums = depth > slab && result.out.fp32() == nullptr;
+    const auto [panels, strip, scales, partial_sums] =
+        scratch(width_ * slab, kStripRows * slab, std::max(width_, kMaxDepth) + kLanes,
+                needs_partial_sums ? tile_.rows * width_ : 0);
+    panels_ = panels;
+    strip_ = strip;
+    scales_ = scales;
+    panel_floats_ = kPatchColumns * slab;
+    Destination to = result;
+    for (first_ = 0; first_ < depth; first_ += slab) {
+      depth_ = std::min(slab, depth - first_);
+      const bool keeps_fp32 = needs_partial_sums && first_ + depth_ < depth;
+      to.out = keeps_fp32 ? Values(partial_sums) : result.out;
+      to.out_stride = keeps_fp32 ? width_ : result.out_stride;
+      options_.transpose_b ? pack_right_transposed() : pack_right();
+      options_.transpose_a ? multiply_left_transposed(to) : multiply_left(to);
+      to.earlier = to.out;
+      to.earlier_stride = to.out_stride;
+      to.bias = nullptr;
+    }
+  }
+
+ private:
+  // Row by row, with `stride` floats from one to the next.
+  HWY_NOINLINE static void decode_rows(RowDecoder& decoder, int64_t first, int64_t rows, float* out,
+                                       int64_t stride) {
+    decoder.read(first, rows,
+                 [=](int64_t row, int64_t i, Floats v) MANTISSA_INLINE { store(v, out + row * stride + i); });
+  }
+
+  HWY_NOINLINE void pack_right() const {
+    RowDecoder(b_, tile_.first_column, tile_.columns, scales_)
+        .read(first_, depth_,
+              [panels = panels_, size = panel_floats_](int64_t k, uint64_t i, Floats v) MANTISSA_INLINE {
+                store(v, panels + i / kPatchColumns * size + k * kPatchColumns + i % kPatchColumns);
+              });
+  }
+
+  HWY_NOINLINE void pack_right_transposed() const {
+    RowDecoder decoder(b_, first_, depth_, scales_);
+    const int64_t stride = round_up(depth_, kLanes);
+    for (int64_t column = 0; column < tile_.columns; column += kLanes) {
+      float* out = panels_ + column / kPatchColumns * panel_floats_ + column % kPatchColumns;
+      const int64_t count = std::min(kLanes, tile_.columns - column);
+      if (decoder.is_fp32() && count == kLanes) {
+        transpose_rows(decoder.in_place(tile_.first_column + column), decoder.stride(), depth_, out,
+                       kPatchColumns);
+        continue;
+      }
+      decode_rows(decoder, tile_.first_column + column, count, strip_, stride);
+      std::fill(strip_ + count * stride, strip_ + kLanes * stride, 0.0F);
+      transpose_rows(strip_, stride, depth_, out, kPatchColumns);
+    }
+  }
+
+  void multiply_left(const Destination& to) const {
+    RowDecoder decoder(a_, first_, depth_, scales_);
+    const int64_t stride = round_up(depth_, kLanes);
+    for (int64_t row = 0; row < tile_.rows; row += kPatchRows) {
+      const int64_t rows = std::min<int64_t>(kPatchRows, tile_.rows - row);
+      if (decoder.is_fp32()) {
+        multiply_rows(decoder.in_place(tile_.first_row + row), decoder.stride(), 1, rows, to.at(row, 0));
+      } else {
+        decode_rows(decoder, tile_.first_row + row, rows, strip_, stride);
+        multiply_rows(strip_, stride, 1, rows, to.at(row, 0));
+      }
+    }
+  }
+
+  void multiply_left_transposed(const Destination& to) const {
+    for (int64_t top = 0; top < tile_.rows; top += kStripRows) {
+      const int64_t height = std::min(kStripRows, tile_.rows - top);
+      RowDecoder decoder(a_, tile_.first_row + top, height, scales_);
+      decode_rows(decoder, first_, depth_, strip_, kStripRows);
+      for (int64_t row = 0; row < height; row += kPatchRows) {
+        multiply_rows(strip_ + row, 1, kStripRows, std::min<int64_t>(kPatchRows, height - row),
+                      to.at(top + row, 0));
+      }
+    }
+  }
+
+  HWY_NOINLINE void multiply_rows(const float* a, int64_t a_row, int64_t a_step, int64_t rows,
+                                  const Destination& to) const {
+    Factors factors{a, a_row, a_step, panels_, kPatchColumns, depth_};
+    for (int64_t column = 0; column < tile_.columns; column += kPatchColumns, factors.b += panel_floats_) {
+      const int64_t columns = std::min(kPatchColumns, tile_.columns - column);
+      const Destination patch = to.at(0, column);
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t i = 0; i < columns; i += 16) patch.out.prefetch(row * patch.out_stride + i);
+      }
+      if (rows == kPatchRows && columns == kPatchColumns) {
+        multiply_patch<kPatchRows, kPatchVectors>(factors, [&](const auto& sums) MANTISSA_INLINE {
+          for_sums(sums, [patch](int64_t row, int64_t i, Floats sum)
+                             MANTISSA_INLINE { patch.write(row, i, sum, Whole{}); });
+        });
+        continue;
+      }
+      std::array<float, kPatchRows * kPatchColumns> edge;
+      multiply(rows, ceil_div(columns, kLanes), factors, [&](const auto& sums) MANTISSA_INLINE {
+        for_sums(sums, [&](int64_t row, int64_t i, Floats sum)
+                           MANTISSA_INLINE { store(sum, &edge[row * kPatchColumns + i]); });
+      });
+      write_sums(edge.data(), kPatchColumns, rows, columns, patch);
+    }
+  }
+
+  const QuantizedTensor& a_;
+  const QuantizedTensor& b_;
+  const GemmOptions& options_;
+  const Tile& tile_;
+  int64_t width_;
+  int64_t first_ = 0;  // of the current slab
+  int64_t depth_ = 0;
+  int64_t panel_floats_ = 0;
+  float* panels_ = nullptr;
+  float* strip_ = nullptr;
+  float* scales_ = nullptr;
+};
+
+class Gemm final : public kernels::GemmKernels {
+ public:
+  void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
+            const GemmOptions& options) const override {
+    const Destination result = destination_of(a, b, out, options);
+    if (const GemmRoute route = route_for(a.spec, b.spec); route != GemmRoute::own_fp32) {
+      const DType dtype = route == GemmRoute::onednn_bf16 ? DType::bf16 : DType::fp32;
+      return onednn_multiply(a, b, options, dtype, [&](const Tile& tile, float* sums) {
+        write_sums(sums, tile.columns, tile.rows, tile.columns, result.at(tile.first_row, tile.first_column));
+      });
+    }
+    const int64_t depth = options.transpose_a ? a.rows : a.columns;
+    const int64_t slab = round_up(ceil_div(depth, ceil_div(depth, kMaxDepth)), QuantizedTensor::kRowPadding);
+    const int64_t cached_columns = core_cache_bytes() / 2 / (slab * size_of(DType::fp32));
+    const TileRules rules{
+        .row_step = options.transpose_a ? kLanes : kPatchRows,
+        .max_rows = 32 * kStripRows,
+        .column_step = kPatchColumns,
+        .max_columns = std::min<int64_t>(cached_columns / kPatchColumns * kPatchColumns, 1024)};
+    for_each_tile(out.rows(), out.columns(), depth, rules, [&](const Tile& tile) {
+      TileProduct(a, b, options, tile).compute(depth, slab, result.at(tile.first_row, tile.first_column));
+    });
+  }
+
+  std::string path(const QuantSpec& a, const QuantSpec& b) const override {
+    const GemmRoute route = route_for(a, b);
+    const bool in_bf16 = route == GemmRoute::onednn_bf16;
+    const ElementFormat multiplied = element_of(in_bf16 ? DType::bf16 : DType::fp32);
+    const char* engine =
+        route == GemmRoute::own_fp32 ? HWY_TARGET == HWY_AVX3 ? "AVX-512" : "AVX2" : "oneDNN";
+    return fmt::format("{}{} {}{}", a.element == multiplied && b.element == multiplied ? "" : "decoded to ",
+                       in_bf16 ? "BF16 on" : "FP32 on", engine,
+                       in_bf16 ? fmt::format(" ({})", bf16_instructions().value_or("emulated")) : "");
+  }
+
+ private:
+  static GemmRoute route_for(const QuantSpec& a, const QuantSpec& b) {
+    return choose_gemm_route(a, b, HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3);
+  }
+};
+
+}  // namespace
+
+MANTISSA_IMPLEMENT(GemmKernels, Gemm)
+
+}  // namespace mantissa::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+MANTISSA_DISPATCH(GemmKernels)
+#endif

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/function_ref.h"
+
+namespace mantissa::cpu {
+
+// The part of a GEMM's result that one task computes, over the whole reduction axis.
+struct Tile {
+  int64_t first_row, rows;
+  int64_t first_column, columns;
+};
+
+// Tiles start at multiples of the steps, and are at most as large as the limits, which are such multiples.
+struct TileRules {
+  int64_t row_step, max_rows;
+  int64_t column_step, max_columns;
+};
+
+// Cuts a result into the tiles that the threads finish soonest, and runs them. No tile waits for another,
+// and each packs its own operands, so fewer and squarer tiles repeat less of that.
+void for_each_tile(int64_t rows, int64_t columns, int64_t depth, const TileRules& rules,
+                   FunctionRef<void(const Tile&)> compute);
+
+// The size of one core's second-level cache.
+int64_t core_cache_bytes();
+
+}  // namespace mantissa::cpu

@@ -1,0 +1,114 @@
+// The register-sized matrix product and the transposition that the GEMM and attention are made of.
+
+#if defined(MANTISSA_MULTIPLY_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MANTISSA_MULTIPLY_INL_H
+#undef MANTISSA_MULTIPLY_INL_H
+#else
+#define MANTISSA_MULTIPLY_INL_H
+#endif
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace mantissa::cpu::HWY_NAMESPACE {
+
+// A patch of the result takes three quarters of the vector registers.
+constexpr int kPatchRows = 6;
+constexpr int kPatchVectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
+constexpr int64_t kPatchColumns = kPatchVectors * kLanes;
+
+// Element (row, k) of the left factor is a[row × a_row + k × a_step]; it is read one number at a time, so
+// it may lie in any order. Row k of the right factor starts at b + k × b_step.
+struct Factors {
+  const float* a;
+  int64_t a_row;
+  int64_t a_step;
+  const float* b;
+  int64_t b_step;
+  int64_t depth;
+};
+
+template <int Rows, int Vectors, class Finish>
+HWY_NOINLINE void multiply_patch(const Factors& factors, const Finish& finish) {
+  std::array<std::array<Floats, Vectors>, Rows> sums;
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = zeros();
+  const float* a = factors.a;
+  const float* b = factors.b;
+  const int64_t a_row = factors.a_row;
+  const int64_t a_step = factors.a_step;
+  const int64_t b_step = factors.b_step;
+  int64_t remaining = factors.depth;
+#pragma GCC unroll 2
+  do {
+    std::array<Floats, Vectors> right;
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
+#pragma GCC unroll 6
+    for (int row = 0; row < Rows; ++row) {
+      const Floats left = splat(a[row * a_row]);
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums[row][v] = hn::MulAdd(left, right[v], sums[row][v]);
+    }
+    a += a_step;
+    b += b_step;
+  } while (--remaining > 0);
+  finish(sums);
+}
+
+// Calls `each(row, column, sum)` for every vector of a patch, unrolled so that the sums stay in registers.
+template <size_t Rows, size_t Vectors, class Each>
+HWY_INLINE void for_sums(const std::array<std::array<Floats, Vectors>, Rows>& sums, const Each& each) {
+#pragma GCC unroll 24
+  for (size_t i = 0; i < Rows * Vectors; ++i)
+    each(i / Vectors, i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+}
+
+// Multiplies a patch of any size up to the largest, and gives `finish` its sums. The depth is at least 1.
+template <int Rows = kPatchRows, int Vectors = kPatchVectors, class Finish>
+HWY_INLINE void multiply(int64_t rows, int64_t vectors, const Factors& factors, const Finish& finish) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return multiply<Rows - 1, Vectors>(rows, vectors, factors, finish);
+  }
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) return multiply<Rows, Vectors - 1>(Rows, vectors, factors, finish);
+  }
+  multiply_patch<Rows, Vectors>(factors, finish);
+}
+
+// Four floats from each of the rows that are `stride` apart, side by side.
+template <class Tag>
+HWY_INLINE auto load_quads(Tag tag, const float* first, int64_t stride) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return hn::LoadU(tag, first);
+  } else {
+    const hn::Half<Tag> half;
+    constexpr int64_t kQuadsInHalf = hn::MaxLanes(Tag()) / 8;
+    return hn::Combine(tag, load_quads(half, first + kQuadsInHalf * stride, stride),
+                       load_quads(half, first, stride));
+  }
+}
+
+// Turns `kLanes` rows into one vector for each column. Columns are rounded up to a multiple of 4.
+HWY_INLINE void transpose_rows(const float* rows, int64_t stride, int64_t columns, float* out,
+                               int64_t out_stride) {
+  for (int64_t column = 0; column < columns; column += 4) {
+    const auto quads = [&](int row) MANTISSA_INLINE {
+      return load_quads(kFloats, rows + row * stride + column, 4 * stride);
+    };
+    const Floats r0 = quads(0), r1 = quads(1), r2 = quads(2), r3 = quads(3);
+    const Floats even_low = hn::InterleaveLower(kFloats, r0, r2),
+                 even_high = hn::InterleaveUpper(kFloats, r0, r2);
+    const Floats odd_low = hn::InterleaveLower(kFloats, r1, r3),
+                 odd_high = hn::InterleaveUpper(kFloats, r1, r3);
+    store(hn::InterleaveLower(kFloats, even_low, odd_low), out + column * out_stride);
+    store(hn::InterleaveUpper(kFloats, even_low, odd_low), out + (column + 1) * out_stride);
+    store(hn::InterleaveLower(kFloats, even_high, odd_high), out + (column + 2) * out_stride);
+    store(hn::InterleaveUpper(kFloats, even_high, odd_high), out + (column + 3) * out_stride);
+  }
+}
+
+}  // namespace mantissa::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

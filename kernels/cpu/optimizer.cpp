@@ -1,0 +1,79 @@
+#include "kernels/optimizer.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/optimizer.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace mantissa::cpu::HWY_NAMESPACE {
+namespace {
+
+using kernels::AdamWBuffers;
+using kernels::StepState;
+
+// The moments of a weight without gradient decay for ever. They are cut off before they turn subnormal and
+// slow; an update that small is far below a weight's last bit.
+HWY_INLINE Floats without_dust(Floats moment) {
+  return hn::IfThenZeroElse(hn::Abs(moment) < splat(0x1p-110F), moment);
+}
+
+class Optimizer final : public kernels::OptimizerKernels {
+ public:
+  void decide_step(const Tensor& state, const kernels::StepEvidence& evidence,
+                   const kernels::StepRule& rule) const override {
+    const std::span<float> totals = evidence.loss_and_count.floats();
+    kernels::decide_step(
+        *state.data<StepState>(),
+        {totals[0], totals[1], evidence.gradient_squares.item(), evidence.non_finite.ints()[0] != 0}, rule);
+  }
+
+  void adamw(const AdamWBuffers& buffers, const kernels::AdamWSettings& settings,
+             const Tensor& state) const override {
+    const StepState step = *state.data<StepState>();
+    if (step.skipped != 0) return;
+    parallel_ranges(buffers.masters.elements(), kTaskElements, [&](int64_t first, int64_t last) {
+      const auto constant = [](double value) MANTISSA_INLINE { return splat(static_cast<float>(value)); };
+      const Floats factor = splat(step.gradient_factor);
+      const Floats first_share = constant(1 - settings.beta1);
+      const Floats beta2 = constant(settings.beta2);
+      const Floats second_share = constant(1 - settings.beta2);
+      const Floats root_correction = splat(1 / step.second_correction);
+      const Floats epsilon = constant(settings.epsilon);
+      const Floats step_size = constant(settings.lr / step.first_correction);
+      const Floats shrink = constant(1 - settings.lr * settings.weight_decay);
+      float* masters = buffers.masters.data<float>();
+      float* means = buffers.first_moments.data<float>();
+      float* squares = buffers.second_moments.data<float>();
+      const float* gradients = buffers.gradients.data<float>();
+      const uint8_t* decays = buffers.decays.data<uint8_t>();
+      const Values working(buffers.working);
+      for (int64_t i = first; i < last; i += kLanes) {
+        const Floats gradient = load(gradients + i) * factor;
+        const Floats mean =
+            without_dust(hn::MulAdd(gradient - load(means + i), first_share, load(means + i)));
+        const Floats square =
+            without_dust(hn::MulAdd(gradient * second_share, gradient, load(squares + i) * beta2));
+        const Floats kept = load(masters + i) * (decays[i / AdamWBuffers::kGranule] != 0 ? shrink : splat(1));
+        const Floats master =
+            hn::NegMulAdd(step_size, mean / hn::MulAdd(hn::Sqrt(square), root_correction, epsilon), kept);
+        store(mean, means + i);
+        store(square, squares + i);
+        store(master, masters + i);
+        if (working) working.store(i, master);
+      }
+    });
+  }
+};
+
+}  // namespace
+
+MANTISSA_IMPLEMENT(OptimizerKernels, Optimizer)
+
+}  // namespace mantissa::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+MANTISSA_DISPATCH(OptimizerKernels)
+#endif

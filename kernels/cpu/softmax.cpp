@@ -1,0 +1,118 @@
+#include "kernels/softmax.h"
+
+#include <cmath>
+#include <limits>
+
+#include "core/check.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/softmax.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace mantissa::cpu::HWY_NAMESPACE {
+namespace {
+
+struct Denominator {
+  float peak;
+  float total;
+};
+
+// Writes e^(x - peak) to `weights`, with zeros up to a whole vector.
+template <class Exponentiate>
+HWY_INLINE Denominator weigh(Values x, int64_t width, float* weights, const Exponentiate& exponentiate) {
+  const Floats nothing = splat(-std::numeric_limits<float>::infinity());
+  Floats peaks = nothing;
+  for_lanes(width, [&](int64_t i, auto count)
+                       MANTISSA_INLINE { peaks = hn::Max(peaks, first_lanes(x.load(i), count, nothing)); });
+  const float peak = max_of(peaks);
+  Floats total = zeros();
+  for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE {
+    const Floats weight = first_lanes(exponentiate(x.load(i) - splat(peak)), count);
+    store(weight, weights + i);
+    total = total + weight;
+  });
+  return {peak, sum_of(total)};
+}
+
+void write_scaled(const float* weights, int64_t width, float factor, Values out) {
+  for_lanes(width, [&](int64_t i, auto count)
+                       MANTISSA_INLINE { out.store(i, load(weights + i) * splat(factor), count); });
+}
+
+void cross_entropy_of_row(const kernels::CrossEntropyArguments& arguments, int64_t row, int64_t width,
+                          float* weights) {
+  const int32_t target = arguments.targets.data<int32_t>()[row];
+  const Values gradient = Values(arguments.gradient) + row * width;
+  float* loss = arguments.losses.data<float>() + 2 * row;
+  if (target == arguments.ignored_target) {
+    loss[0] = loss[1] = 0;
+    if (gradient)
+      for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE { gradient.store(i, zeros(), count); });
+    return;
+  }
+  require(target >= 0 && target < width, "cross-entropy: the target {} is outside the vocabulary of {}",
+          target, width);
+  const Values logits = Values(arguments.logits) + row * width;
+  const auto [peak, total] = weigh(logits, width, weights, [](Floats x) MANTISSA_INLINE { return decay(x); });
+  loss[0] = std::log(total) + (peak - hn::GetLane(logits.load(target)));
+  loss[1] = 1;
+  if (!gradient) return;
+  weights[target] -= total;
+  write_scaled(weights, width, *arguments.upstream.data<float>() / total, gradient);
+}
+
+class Softmax final : public kernels::SoftmaxKernels {
+ public:
+  void forward(const Tensor& x, const Tensor& out) const override {
+    const int64_t width = x.columns();
+    parallel_ranges(x.rows(), rows_per_task(width), [&](int64_t first, int64_t last) {
+      float* weights = scratch(width)[0];
+      for (int64_t row = first; row < last; ++row) {
+        const auto exponentiate = [](Floats v) MANTISSA_INLINE { return exponential(v); };
+        const float total = weigh(Values(x) + row * width, width, weights, exponentiate).total;
+        write_scaled(weights, width, 1 / total, Values(out) + row * width);
+      }
+    });
+  }
+
+  void backward(const Tensor& probabilities, const Tensor& gradient, const Tensor& out) const override {
+    const int64_t width = out.columns();
+    parallel_ranges(out.rows(), rows_per_task(width), [&](int64_t first, int64_t last) {
+      for (int64_t row = first; row < last; ++row) {
+        const Values weights = Values(probabilities) + row * width;
+        const Values upstream = Values(gradient) + row * width;
+        const Values result = Values(out) + row * width;
+        Floats products = zeros();
+        for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE {
+          products = hn::MulAdd(weights.load(i, count), upstream.load(i, count), products);
+        });
+        const Floats expected = splat(sum_of(products));
+        for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE {
+          result.store(i, weights.load(i) * (upstream.load(i) - expected), count);
+        });
+      }
+    });
+  }
+
+  void cross_entropy(const kernels::CrossEntropyArguments& arguments) const override {
+    const int64_t width = arguments.logits.columns();
+    parallel_ranges(arguments.logits.rows(), rows_per_task(width), [&](int64_t first, int64_t last) {
+      float* weights = scratch(width)[0];
+      for (int64_t row = first; row < last; ++row) cross_entropy_of_row(arguments, row, width, weights);
+    });
+  }
+};
+
+}  // namespace
+
+MANTISSA_IMPLEMENT(SoftmaxKernels, Softmax)
+
+}  // namespace mantissa::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+MANTISSA_DISPATCH(SoftmaxKernels)
+#endif

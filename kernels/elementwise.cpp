@@ -1,0 +1,75 @@
+#include "kernels/elementwise.h"
+
+#include "kernels/backend.h"
+
+namespace mantissa::kernels {
+namespace {
+
+const ElementwiseKernels& backend_of(const Tensor& tensor) {
+  return backend<ElementwiseKernels>(tensor.device());
+}
+
+Shape halved(const Tensor& gate_up) {
+  require_floating("swiglu", gate_up);
+  require(gate_up.columns() % 2 == 0, "swiglu: the last axis of {} does not halve", gate_up.shape());
+  return gate_up.shape().with(-1, gate_up.columns() / 2);
+}
+
+}  // namespace
+
+void fill(const Tensor& out, float value) {
+  require_floating("fill", out);
+  backend_of(out).fill(out, value);
+}
+
+void convert(const Tensor& x, const Tensor& out) {
+  require_floating("convert", out);
+  require_floating("convert", x, out.shape());
+  backend_of(x).convert(x, out);
+}
+
+Tensor converted(const Tensor& x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  Tensor out = empty_like(x, dtype);
+  convert(x, out);
+  return out;
+}
+
+Tensor unary(Unary op, const Tensor& x) {
+  require_floating("element-wise op", x);
+  Tensor out = empty_like(x);
+  backend_of(x).unary(op, x, out);
+  return out;
+}
+
+Tensor unary_backward(Unary op, const Tensor& x, const Tensor& gradient) {
+  require_floating("element-wise op", x);
+  require_floating("element-wise op", gradient, x.shape());
+  Tensor out = empty_like(x);
+  backend_of(x).unary_backward(op, x, gradient, out);
+  return out;
+}
+
+void binary(Binary op, const Tensor& a, const Tensor& b, const Tensor& out) {
+  for (const Tensor* tensor : {&a, &b, &out}) {
+    require_floating("arithmetic", *tensor);
+    require(tensor->elements() == out.elements() || tensor->elements() == 1,
+            "arithmetic: {} does not match {}", tensor->shape(), out.shape());
+  }
+  backend_of(out).binary(op, a, b, out);
+}
+
+Tensor swiglu(const Tensor& gate_up) {
+  Tensor out = Tensor::empty(halved(gate_up), gate_up.dtype(), gate_up.device());
+  backend_of(out).swiglu(gate_up, out);
+  return out;
+}
+
+Tensor swiglu_backward(const Tensor& gate_up, const Tensor& gradient) {
+  require_floating("swiglu", gradient, halved(gate_up));
+  Tensor out = empty_like(gate_up);
+  backend_of(out).swiglu_backward(gate_up, gradient, out);
+  return out;
+}
+
+}  // namespace mantissa::kernels

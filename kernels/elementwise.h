@@ -1,0 +1,42 @@
+#pragma once
+
+// Kernels that treat each element alone. They compute in FP32 and round once, to the output's dtype.
+
+#include "core/tensor.h"
+
+namespace mantissa::kernels {
+
+enum class Unary : uint8_t { abs, exp, log, sqrt, tanh, sigmoid, relu, silu, gelu_tanh, gelu_erf };
+enum class Binary : uint8_t { add, subtract, multiply, divide };
+
+void fill(const Tensor& out, float value);
+void convert(const Tensor& x, const Tensor& out);
+// `x` itself if it has that dtype.
+Tensor converted(const Tensor& x, DType dtype);
+
+Tensor unary(Unary op, const Tensor& x);
+// The gradient at `x`, given the gradient at the result.
+Tensor unary_backward(Unary op, const Tensor& x, const Tensor& gradient);
+
+// Each operand has as many elements as `out`, or just one. `out` may be an operand.
+void binary(Binary op, const Tensor& a, const Tensor& b, const Tensor& out);
+
+// silu(gate) × up, where each row of `gate_up` holds the gates and then the ups.
+Tensor swiglu(const Tensor& gate_up);
+Tensor swiglu_backward(const Tensor& gate_up, const Tensor& gradient);
+
+class ElementwiseKernels {
+ public:
+  static const ElementwiseKernels& cpu();
+  virtual ~ElementwiseKernels() = default;
+
+  virtual void fill(const Tensor& out, float value) const = 0;
+  virtual void convert(const Tensor& x, const Tensor& out) const = 0;
+  virtual void unary(Unary op, const Tensor& x, const Tensor& out) const = 0;
+  virtual void unary_backward(Unary op, const Tensor& x, const Tensor& gradient, const Tensor& out) const = 0;
+  virtual void binary(Binary op, const Tensor& a, const Tensor& b, const Tensor& out) const = 0;
+  virtual void swiglu(const Tensor& gate_up, const Tensor& out) const = 0;
+  virtual void swiglu_backward(const Tensor& gate_up, const Tensor& gradient, const Tensor& out) const = 0;
+};
+
+}  // namespace mantissa::kernels

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "core/tensor.h"
+
+namespace mantissa::kernels {
+
+// The FP32 rows of `table` that the int32 `ids` name. An id outside the table is an error.
+Tensor embed(const Tensor& table, const Tensor& ids);
+
+// Adds each row of `gradient` to its id's row of the FP32 `table_gradient`, in the order of the ids.
+void embed_backward(const Tensor& gradient, const Tensor& ids, const Tensor& table_gradient);
+
+class EmbeddingKernels {
+ public:
+  static const EmbeddingKernels& cpu();
+  virtual ~EmbeddingKernels() = default;
+
+  virtual void forward(const Tensor& table, const Tensor& ids, const Tensor& out) const = 0;
+  virtual void backward(const Tensor& gradient, const Tensor& ids, const Tensor& table_gradient) const = 0;
+};
+
+}  // namespace mantissa::kernels

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+
+#include "core/quantized_tensor.h"
+
+namespace mantissa::kernels {
+
+struct GemmOptions {
+  bool transpose_a = false;
+  bool transpose_b = false;
+  Tensor bias{};            // FP32, one value for each column of the result
+  bool accumulate = false;  // add to `out`, which must then be FP32
+};
+
+// out = a × b, for operands in any two formats. The stored values are multiplied as they are and summed in
+// FP32, and the sum is rounded once, to the dtype of `out`.
+void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
+          const GemmOptions& options = {});
+
+// How this device multiplies the two formats, in words.
+std::string gemm_path(const QuantSpec& a, const QuantSpec& b, Device device);
+
+class GemmKernels {
+ public:
+  static const GemmKernels& cpu();
+  virtual ~GemmKernels() = default;
+
+  virtual void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
+                    const GemmOptions& options) const = 0;
+  virtual std::string path(const QuantSpec& a, const QuantSpec& b) const = 0;
+};
+
+}  // namespace mantissa::kernels

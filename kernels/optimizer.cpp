@@ -1,0 +1,33 @@
+#include "kernels/optimizer.h"
+
+#include "kernels/backend.h"
+
+namespace mantissa::kernels {
+namespace {
+
+const OptimizerKernels& backend_of(const Tensor& state) {
+  require(state.defined() && state.bytes() == sizeof(StepState), "optimiser: the step's state is missing");
+  return backend<OptimizerKernels>(state.device());
+}
+
+}  // namespace
+
+void decide_step(const Tensor& state, const StepEvidence& evidence, const StepRule& rule) {
+  require_tensor("optimiser", evidence.loss_and_count, DType::fp32, 2);
+  require_tensor("optimiser", evidence.gradient_squares, DType::fp32, 1);
+  require_tensor("optimiser", evidence.non_finite, DType::int32, 1);
+  backend_of(state).decide_step(state, evidence, rule);
+}
+
+void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Tensor& state) {
+  const int64_t elements = buffers.decays.elements() * AdamWBuffers::kGranule;
+  require_tensor("adamw", buffers.decays, DType::u8, buffers.decays.elements());
+  for (const Tensor* buffer :
+       {&buffers.masters, &buffers.gradients, &buffers.first_moments, &buffers.second_moments}) {
+    require_tensor("adamw", *buffer, DType::fp32, elements);
+  }
+  if (buffers.working.defined()) require_floating("adamw", buffers.working, buffers.masters.shape());
+  backend_of(state).adamw(buffers, settings, state);
+}
+
+}  // namespace mantissa::kernels

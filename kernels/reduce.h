@@ -1,0 +1,32 @@
+#pragma once
+
+// Sums in FP32, as a tree whose shape depends on the tensor's alone.
+
+#include "core/tensor.h"
+
+namespace mantissa::kernels {
+
+// Up to this many terms along any axis but the last are added strictly in order.
+constexpr int64_t kTermsInOrder = 128;
+
+// The FP32 sum along `axis`, which the result lacks.
+Tensor sum(const Tensor& x, int axis);
+// Adds the sum of a matrix's rows to the FP32 vector `total`.
+void add_rows_to(const Tensor& x, const Tensor& total);
+// The sum of every element's square, as an FP32 scalar.
+Tensor sum_of_squares(const Tensor& x);
+// The largest magnitude, as an FP32 scalar; NaN if there is any.
+Tensor amax(const Tensor& x);
+
+class ReduceKernels {
+ public:
+  static const ReduceKernels& cpu();
+  virtual ~ReduceKernels() = default;
+
+  // `x` is [outer, terms, inner], and `out` has outer × inner elements.
+  virtual void sum(const Tensor& x, const Tensor& out, bool accumulate) const = 0;
+  virtual void sum_of_squares(const Tensor& x, const Tensor& out) const = 0;
+  virtual void amax(const Tensor& x, const Tensor& out) const = 0;
+};
+
+}  // namespace mantissa::kernels

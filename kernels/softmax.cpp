@@ -1,0 +1,34 @@
+#include "kernels/softmax.h"
+
+#include "kernels/backend.h"
+
+namespace mantissa::kernels {
+
+Tensor softmax(const Tensor& x) {
+  require_floating("softmax", x);
+  Tensor out = empty_like(x, DType::fp32);
+  backend<SoftmaxKernels>(x.device()).forward(x, out);
+  return out;
+}
+
+Tensor softmax_backward(const Tensor& probabilities, const Tensor& gradient) {
+  require_floating("softmax", probabilities);
+  require_floating("softmax", gradient, probabilities.shape());
+  Tensor out = empty_like(gradient, DType::fp32);
+  backend<SoftmaxKernels>(out.device()).backward(probabilities, gradient, out);
+  return out;
+}
+
+void cross_entropy(const CrossEntropyArguments& arguments) {
+  const Tensor& logits = arguments.logits;
+  require_floating("cross-entropy", logits);
+  require_tensor("cross-entropy's targets", arguments.targets, DType::int32, logits.rows());
+  require_tensor("cross-entropy", arguments.losses, DType::fp32, 2 * logits.rows());
+  if (arguments.gradient.defined()) {
+    require_floating("cross-entropy", arguments.gradient, logits.shape());
+    require_tensor("cross-entropy", arguments.upstream, DType::fp32, 1);
+  }
+  backend<SoftmaxKernels>(logits.device()).cross_entropy(arguments);
+}
+
+}  // namespace mantissa::kernels

@@ -1,0 +1,35 @@
+#pragma once
+
+// Softmax and cross-entropy along the last axis, in FP32.
+
+#include "core/tensor.h"
+
+namespace mantissa::kernels {
+
+Tensor softmax(const Tensor& x);
+Tensor softmax_backward(const Tensor& probabilities, const Tensor& gradient);
+
+struct CrossEntropyArguments {
+  Tensor logits;
+  Tensor targets;  // int32, one for each row
+  int32_t ignored_target;
+  Tensor losses;  // written, FP32 [rows, 2]: the loss and 1, or two zeros for an ignored target
+  // Optional: the gradient at the logits is written, times the FP32 scalar `upstream`.
+  Tensor gradient{};
+  Tensor upstream{};
+};
+
+// A target outside the logits is an error.
+void cross_entropy(const CrossEntropyArguments& arguments);
+
+class SoftmaxKernels {
+ public:
+  static const SoftmaxKernels& cpu();
+  virtual ~SoftmaxKernels() = default;
+
+  virtual void forward(const Tensor& x, const Tensor& out) const = 0;
+  virtual void backward(const Tensor& probabilities, const Tensor& gradient, const Tensor& out) const = 0;
+  virtual void cross_entropy(const CrossEntropyArguments& arguments) const = 0;
+};
+
+}  // namespace mantissa::kernels
