@@ -68,6 +68,11 @@ std::optional<DType> StoredTensor::floating_dtype() const {
   return type == "F16" ? std::optional(DType::fp16) : std::nullopt;
 }
 
+std::string stored_type_of(DType floating_dtype) {
+  if (floating_dtype == DType::fp32) return "F32";
+  return floating_dtype == DType::bf16 ? "BF16" : "F16";
+}
+
 int64_t StoredTensor::bytes() const { return ceil_div(shape.elements() * bits_per_element(*this), 8); }
 
 SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(path, File::Mode::read) {

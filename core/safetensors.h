@@ -23,6 +23,8 @@ struct StoredTensor {
   int64_t bytes() const;
 };
 
+std::string stored_type_of(DType floating_dtype);
+
 using Metadata = std::map<std::string, std::string>;
 
 // Checks the whole header against the file's size on opening, and reads tensors only when asked.

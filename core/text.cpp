@@ -24,7 +24,7 @@ std::string describe_bytes(double bytes) {
 std::string with_commas(long long number) {
   std::string digits = std::to_string(number);
   const int first_digit = number < 0 ? 1 : 0;
-  for (int at = static_cast<int>(digits.size()) - 3; at > first_digit; at -= 3) digits.insert(at, ",");
+  for (int at = static_cast<int>(digits.size()) - 3; at > first_digit; at -= 3) digits.insert(at, 1, ',');
   return digits;
 }
 

@@ -39,7 +39,6 @@ HWY_NOINLINE void multiply_patch(const Factors& factors, const Finish& finish) {
   const int64_t a_step = factors.a_step;
   const int64_t b_step = factors.b_step;
   int64_t remaining = factors.depth;
-#pragma GCC unroll 2
   do {
     std::array<Floats, Vectors> right;
 #pragma GCC unroll 4

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <exception>
 #include <thread>
 #include <utility>
@@ -16,12 +17,14 @@ namespace mantissa {
 namespace {
 
 std::atomic<int> chosen_threads = 0;
+std::atomic<int> suggested_threads = 0;
 
 }  // namespace
 
 int thread_count() {
   static const int kOpenMpDefault = std::min(omp_get_max_threads(), kMaxThreads);
-  return chosen_threads > 0 ? chosen_threads.load() : kOpenMpDefault;
+  if (chosen_threads > 0) return chosen_threads;
+  return suggested_threads > 0 ? suggested_threads.load() : kOpenMpDefault;
 }
 
 void set_thread_count(int threads) {
@@ -121,6 +124,21 @@ thread_local Team* led_team = nullptr;
 thread_local bool inside_task = false;
 
 }  // namespace
+
+cpu_set_t allowed_cores() {
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof cores, &cores);
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> ids(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, ids.data());
+    for (const int id : ids) CPU_SET(id, &cores);
+  }
+  return cores;
+}
+
+void suggest_thread_count(int threads) {
+  if (std::getenv("OMP_NUM_THREADS") == nullptr) suggested_threads = std::min(threads, kMaxThreads);
+}
 
 void with_team(FunctionRef<void()> body) {
   if (led_team != nullptr || inside_task) return body();

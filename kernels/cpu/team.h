@@ -3,6 +3,8 @@
 // Threads for the CPU kernels. A step runs some hundred kernels of microseconds each, so it opens one
 // OpenMP region and hands the kernels' tasks to the threads that wait inside.
 
+#include <sched.h>
+
 #include <algorithm>
 #include <cstdint>
 
@@ -10,6 +12,11 @@
 #include "core/host_device.h"
 
 namespace mantissa::cpu {
+
+// The cores that this process may use, even once OpenMP has bound its first thread to one of them.
+cpu_set_t allowed_cores();
+// The thread count to use unless `set_thread_count` or OMP_NUM_THREADS gives one.
+void suggest_thread_count(int threads);
 
 // Runs `body` on the calling thread while the others stand by for its `parallel_for` calls.
 void with_team(FunctionRef<void()> body);

@@ -1,0 +1,66 @@
+#include "autograd/node.h"
+#include "autograd/ops.h"
+#include "autograd/pass.h"
+#include "autograd/precision_plan.h"
+#include "core/check.h"
+#include "kernels/elementwise.h"
+#include "kernels/quantize.h"
+#include "kernels/random.h"
+#include "kernels/softmax.h"
+
+namespace mantissa {
+namespace {
+
+using kernels::Unary;
+
+Var unary(std::string_view name, Unary op, const Var& x) {
+  return record(name, kernels::unary(op, x.value()), {x}, [op, input = x.value()](const Tensor& gradient) {
+    return std::vector{kernels::unary_backward(op, input, gradient)};
+  });
+}
+
+std::vector<Tensor> straight_through(const Tensor& gradient) { return {gradient}; }
+
+}  // namespace
+
+Var abs(const Var& x) { return unary("abs", Unary::abs, x); }
+Var exp(const Var& x) { return unary("exp", Unary::exp, x); }
+Var log(const Var& x) { return unary("log", Unary::log, x); }
+Var sqrt(const Var& x) { return unary("sqrt", Unary::sqrt, x); }
+Var tanh(const Var& x) { return unary("tanh", Unary::tanh, x); }
+Var sigmoid(const Var& x) { return unary("sigmoid", Unary::sigmoid, x); }
+Var relu(const Var& x) { return unary("relu", Unary::relu, x); }
+Var silu(const Var& x) { return unary("silu", Unary::silu, x); }
+Var gelu(const Var& x) { return unary("gelu", Unary::gelu_erf, x); }
+Var gelu_tanh(const Var& x) { return unary("gelu_tanh", Unary::gelu_tanh, x); }
+
+Var softmax(const Var& x) {
+  const Tensor probabilities = kernels::softmax(x.value());
+  return record("softmax", probabilities, {x}, [probabilities](const Tensor& gradient) {
+    return std::vector{kernels::softmax_backward(probabilities, gradient)};
+  });
+}
+
+Var dropout(const Var& x, float rate) {
+  require(rate >= 0 && rate < 1, "dropout: the rate must be from 0 to below 1, not {}", rate);
+  if (rate == 0 || !is_training()) return x;
+  Pass& pass = current_pass();
+  const Noise noise = pass.noise_for(x.value(), fmt::format("dropout/{}", pass.dropouts++));
+  return record(
+      "dropout", kernels::dropout(x.value(), rate, noise), {x},
+      [rate, noise](const Tensor& gradient) { return std::vector{kernels::dropout(gradient, rate, noise)}; });
+}
+
+Var to(const Var& x, DType dtype) {
+  return x.dtype() == dtype ? x : record("to", kernels::converted(x.value(), dtype), {x}, straight_through);
+}
+
+Var fake_quantize(const Var& x, const QuantSpec& format) {
+  PrecisionPlan* plan = current_pass().plan;
+  const QuantizedTensor codes = kernels::quantize(
+      x.value(), format, {.non_finite = plan != nullptr ? plan->scales().non_finite() : Tensor()});
+  return record("fake_quantize", kernels::dequantize(codes, x.dtype()).reshape(x.shape()), {x},
+                straight_through);
+}
+
+}  // namespace mantissa

@@ -1,0 +1,101 @@
+#include "autograd/layer_ops.h"
+
+#include "autograd/node.h"
+#include "autograd/precision_plan.h"
+#include "kernels/attention.h"
+#include "kernels/backend.h"
+#include "kernels/elementwise.h"
+#include "kernels/embedding.h"
+#include "kernels/norm.h"
+#include "kernels/reduce.h"
+
+namespace mantissa {
+namespace {
+
+Tensor value_of(const Parameter* parameter) { return parameter == nullptr ? Tensor() : parameter->value(); }
+Tensor gradient_of(Parameter* parameter) { return parameter == nullptr ? Tensor() : parameter->gradient(); }
+
+kernels::NormWeights weights_of(const NormSpec& spec) {
+  return {spec.gain->value(), value_of(spec.bias), spec.centered, spec.epsilon};
+}
+
+}  // namespace
+
+Var linear(const Var& x, Parameter& weight, Parameter* bias) {
+  require(x.defined() && weight.shape().rank() == 2 && x.shape().rank() >= 1 &&
+              x.shape()[-1] == weight.shape()[1],
+          "linear: {} of shape {} cannot take an input of shape {}", weight.name(), weight.shape(),
+          x.shape());
+  const std::shared_ptr<LayerPlan> layer = PrecisionPlan::layer_for(weight);
+  const Tensor out =
+      Tensor::empty(x.shape().with(-1, weight.shape()[0]), autocast_dtype(), x.value().device());
+  const auto backward = [layer, bias, saved = layer->forward(x.value(), value_of(bias), out, is_recording()),
+                         shape = x.shape(), dtype = x.dtype(),
+                         wanted = x.needs_gradient()](std::span<const Tensor> arrived) {
+    const Tensor& gradient = arrived[0];
+    const Tensor at_input = wanted ? Tensor::empty(shape, dtype, gradient.device()) : Tensor();
+    if (bias != nullptr) kernels::add_rows_to(gradient, bias->gradient());
+    layer->backward(gradient, saved, at_input);
+    return std::vector{at_input};
+  };
+  return record_many({"linear", &weight}, {out}, {x}, backward)[0];
+}
+
+Var embedding(const Tensor& ids, Parameter& table, std::optional<int64_t> padding) {
+  const auto backward = [ids, &table, padding](std::span<const Tensor> arrived) {
+    const Tensor untouched = padding ? table.gradient().slice(*padding, 1).clone() : Tensor();
+    kernels::embed_backward(arrived[0], ids, table.gradient());
+    if (padding) table.gradient().slice(*padding, 1).copy_from(untouched);
+    return std::vector<Tensor>();
+  };
+  return record_many({"embedding", &table}, {kernels::embed(table.value_as(autocast_dtype()), ids)}, {},
+                     backward)[0];
+}
+
+Normed add_and_norm(const Var& x, const Var& branch, const NormSpec& spec) {
+  require(spec.gain != nullptr, "norm: there is no gain");
+  const kernels::NormOutputs out =
+      kernels::norm(x.value(), branch.value(), weights_of(spec), autocast_dtype());
+  const DType branch_dtype = branch.needs_gradient() ? branch.dtype() : out.input.dtype();
+  const auto backward = [spec, branch_dtype, input = out.input,
+                         statistics = out.statistics](std::span<const Tensor> arrived) {
+    if (!arrived[1].defined()) return std::vector{arrived[0], arrived[0]};
+    const kernels::NormGradients gradients{
+        .normed = arrived[1],
+        .bypass = arrived[0],
+        .input = kernels::empty_like(input),
+        .branch = branch_dtype == input.dtype() ? Tensor() : kernels::empty_like(input, branch_dtype),
+        .gain = spec.gain->gradient(),
+        .bias = gradient_of(spec.bias)};
+    kernels::norm_backward(input, statistics, weights_of(spec), gradients);
+    return std::vector{gradients.input, gradients.branch.defined() ? gradients.branch : gradients.input};
+  };
+  const std::vector<Var> results =
+      record_many({"norm", spec.gain}, {out.input, out.normed}, {x, branch}, backward);
+  return {results[0], results[1]};
+}
+
+Var attention(const Var& qkv, const Heads& heads, bool causal) {
+  const kernels::AttentionSpec spec{.heads = heads, .causal = causal};
+  const kernels::AttentionOutputs out = kernels::attention(qkv.value(), spec);
+  return record("attention", out.values, {qkv},
+                [spec, input = qkv.value(), log_weights = out.log_weights](const Tensor& gradient) {
+                  return std::vector{kernels::attention_backward(input, log_weights, gradient, spec)};
+                });
+}
+
+Var rope(const Var& qkv, const Heads& heads, const Tensor& turns) {
+  return record("rope", kernels::rotate(qkv.value(), heads, turns, false), {qkv},
+                [heads, turns](const Tensor& gradient) {
+                  return std::vector{kernels::rotate(gradient, heads, turns, true)};
+                });
+}
+
+Var swiglu(const Var& gate_up) {
+  return record("swiglu", kernels::swiglu(gate_up.value()), {gate_up},
+                [input = gate_up.value()](const Tensor& gradient) {
+                  return std::vector{kernels::swiglu_backward(input, gradient)};
+                });
+}
+
+}  // namespace mantissa

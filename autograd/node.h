@@ -1,0 +1,51 @@
+#pragma once
+
+// What a tape holds. Ops with several results, or that take a `Parameter`, record themselves from here.
+
+#include <span>
+#include <string>
+
+#include "autograd/parameter.h"
+#include "autograd/tape.h"
+
+namespace mantissa {
+
+// Where the gradients at one value are summed. It does not keep the value alive.
+struct GradientSlot {
+  Shape shape;
+  DType dtype;
+  Parameter* parameter = nullptr;  // receives the sum instead, if set
+  Tensor gradient{};
+
+  static Var attach(Tensor value, Parameter* parameter = nullptr);
+  static const std::shared_ptr<GradientSlot>& of(const Var& var) { return var.slot_; }
+
+  void add(Tensor contribution);
+};
+
+struct Op {
+  std::string name;
+  // Set by an op that adds to this parameter's gradient itself, and so runs even if no input needs one.
+  const Parameter* parameter = nullptr;
+
+  std::string describe() const;
+};
+
+// From the gradient at each result, undefined where none arrived, to that at each input.
+using ManyBackward = std::function<std::vector<Tensor>(std::span<const Tensor>)>;
+
+struct Node {
+  Op op;
+  DType autocast;
+  std::vector<std::shared_ptr<GradientSlot>> inputs;  // null for constants
+  std::vector<std::shared_ptr<GradientSlot>> results;
+  ManyBackward backward;
+};
+
+std::vector<Var> record_many(Op op, std::vector<Tensor> results, const std::vector<Var>& inputs,
+                             ManyBackward backward);
+
+// Whether a tape is in scope, even under `NoGrad`. That is what "training" means to dropout.
+bool is_training();
+
+}  // namespace mantissa

@@ -1,0 +1,33 @@
+#include "autograd/pass.h"
+
+#include "autograd/node.h"
+#include "core/check.h"
+#include "kernels/reduce.h"
+
+namespace mantissa {
+
+Noise Pass::noise_for(const Tensor& tensor, std::string_view name) const {
+  // A tensor that does not grow with the batch gets the same draws in every pass.
+  const int64_t per_sample = tensor.elements() % samples == 0 ? tensor.elements() / samples : 0;
+  return {RandomStream::named(seed, name, step), first_sample * per_sample};
+}
+
+void Pass::inspect(const Tensor& tensor, std::string_view relation, const Op& op) const {
+  if (first_non_finite != nullptr && first_non_finite->empty() && !all_finite(tensor)) {
+    *first_non_finite = fmt::format("{} {}", relation, op.describe());
+  }
+}
+
+Pass& current_pass() {
+  thread_local Pass pass;
+  return pass;
+}
+
+PassScope::PassScope(const Pass& pass) : outer_(std::exchange(current_pass(), pass)) {}
+PassScope::~PassScope() { current_pass() = outer_; }
+
+bool all_finite(const Tensor& tensor) {
+  return !is_floating(tensor.dtype()) || is_finite(kernels::amax(tensor).item());
+}
+
+}  // namespace mantissa

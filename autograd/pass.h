@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+
+#include "core/philox.h"
+#include "core/pinned.h"
+#include "core/tensor.h"
+
+namespace mantissa {
+
+class PrecisionPlan;
+struct Op;
+
+// What the ops of one forward and backward pass need to know of the step around them.
+struct Pass {
+  uint64_t seed = 1;
+  int64_t step = 0;
+  // The part of the global batch that this pass holds.
+  int64_t first_sample = 0;
+  int64_t samples = 1;
+
+  PrecisionPlan* plan = nullptr;
+  bool keeps_maxima = false;  // for delayed scales; evaluation must leave no trace
+  int64_t dropouts = 0;       // so far, which tells their masks apart
+
+  // If set, it receives the description of the first tensor that is not finite. This is slow.
+  std::string* first_non_finite = nullptr;
+
+  // The draws of a tensor whose leading axis is the samples, by its place in the global batch.
+  Noise noise_for(const Tensor& tensor, std::string_view name) const;
+  void inspect(const Tensor& tensor, std::string_view relation, const Op& op) const;
+};
+
+// Outside any scope, a default pass that lasts as long as the thread.
+Pass& current_pass();
+
+class PassScope : Pinned {
+ public:
+  explicit PassScope(const Pass& pass);
+  ~PassScope();
+
+ private:
+  Pass outer_;
+};
+
+bool all_finite(const Tensor& tensor);
+
+}  // namespace mantissa

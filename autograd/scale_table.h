@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector>
+
+#include "core/quant_spec.h"
+#include "kernels/quantize.h"
+
+namespace mantissa {
+
+// What a model's quantisers share: the flag for non-finite inputs, and the delayed scales. Scales are
+// frozen for a whole step. Quantisers read them and raise the observed maxima; only `commit` moves them.
+class ScaleTable {
+ public:
+  static constexpr int64_t kHistorySteps = 1024;
+
+  struct Entry {
+    QuantSpec format;
+    bool is_gradient;
+  };
+
+  ScaleTable() : ScaleTable({}, Device::cpu) {}
+  ScaleTable(const std::vector<Entry>& entries, Device device);
+
+  // The flag, then each entry's observed amax bits: all that the ranks must take the maximum of.
+  const Tensor& signals() const { return signals_; }
+  Tensor non_finite() const { return signals_.slice(0, 1); }
+  Tensor observed(int64_t entry) const { return scales_.observed.slice(entry, 1); }
+  // Undefined until the first commit, which makes a quantiser use the tensor's own amax.
+  Tensor multiplier(int64_t entry) const;
+
+  bool awaits_first_maxima() const { return commits_ == 0 && scales_.observed.elements() > 0; }
+  // `loss_scales` holds the loss scale of the observations, then that of the next step.
+  void commit(const Tensor& loss_scales);
+
+ private:
+  Tensor signals_;
+  kernels::DelayedScales scales_;
+  int64_t commits_ = 0;
+};
+
+}  // namespace mantissa

@@ -1,0 +1,92 @@
+#include "autograd/tape.h"
+
+#include <algorithm>
+
+#include "autograd/node.h"
+#include "autograd/pass.h"
+#include "kernels/backend.h"
+
+namespace mantissa {
+namespace {
+
+thread_local std::vector<Node>* open_tape = nullptr;
+thread_local bool gradients_off = false;
+thread_local DType compute_dtype = DType::fp32;
+
+void run_backward(const Node& node) {
+  std::vector<Tensor> arrived;
+  arrived.reserve(node.results.size());
+  for (const auto& slot : node.results) arrived.push_back(std::exchange(slot->gradient, {}));
+  if (std::ranges::none_of(arrived, &Tensor::defined)) return;
+
+  const Autocast as_in_forward(node.autocast);
+  std::vector<Tensor> gradients = node.backward(arrived);
+  arrived.clear();
+  require(gradients.size() == node.inputs.size(), "{}: backward gave {} gradients for {} inputs",
+          node.op.name, gradients.size(), node.inputs.size());
+  for (size_t input = 0; input < gradients.size(); ++input) {
+    if (node.inputs[input] == nullptr || !gradients[input].defined()) continue;
+    kernels::require_floating(node.op.name, gradients[input], node.inputs[input]->shape);
+    current_pass().inspect(gradients[input], "the gradient from", node.op);
+    node.inputs[input]->add(std::move(gradients[input]));
+  }
+}
+
+}  // namespace
+
+std::string Op::describe() const {
+  return parameter == nullptr ? name : fmt::format("{} {}", name, parameter->name());
+}
+
+Tape::Tape() : outer_(std::exchange(open_tape, &nodes_)) {}
+Tape::~Tape() { open_tape = outer_; }
+
+void Tape::backward(const Var& result, const Tensor& seed) {
+  require(result.needs_gradient(),
+          "backward: the result depends on no parameter or leaf; was it computed under NoGrad or before the "
+          "tape?");
+  const auto& slot = GradientSlot::of(result);
+  require(slot->parameter != nullptr || !nodes_.empty(), "backward: the tape is empty; it runs only once");
+  require(seed.defined() || result.value().elements() == 1, "backward: a result of shape {} needs a seed",
+          result.shape());
+  slot->add((seed.defined() ? seed : Tensor::scalar(1, result.value().device())).reshape(result.shape()));
+  const NoGrad no_second_derivatives;
+  for (; !nodes_.empty(); nodes_.pop_back()) run_backward(nodes_.back());
+}
+
+NoGrad::NoGrad() : outer_(std::exchange(gradients_off, true)) {}
+NoGrad::~NoGrad() { gradients_off = outer_; }
+
+Autocast::Autocast(DType dtype) : outer_(compute_dtype) {
+  require(is_floating(dtype), "autocast: {} is not a floating dtype", dtype);
+  compute_dtype = dtype;
+}
+Autocast::~Autocast() { compute_dtype = outer_; }
+
+DType autocast_dtype() { return compute_dtype; }
+bool is_training() { return open_tape != nullptr; }
+bool is_recording() { return is_training() && !gradients_off; }
+
+std::vector<Var> record_many(Op op, std::vector<Tensor> results, const std::vector<Var>& inputs,
+                             ManyBackward backward) {
+  for (const Tensor& result : results) current_pass().inspect(result, "the result of", op);
+  if (!is_recording() || (op.parameter == nullptr && std::ranges::none_of(inputs, &Var::needs_gradient))) {
+    return {results.begin(), results.end()};
+  }
+  Node node{.op = std::move(op), .autocast = compute_dtype, .backward = std::move(backward)};
+  for (const Var& input : inputs) node.inputs.push_back(GradientSlot::of(input));
+  std::vector<Var> vars;
+  for (Tensor& result : results) {
+    vars.push_back(GradientSlot::attach(std::move(result)));
+    node.results.push_back(GradientSlot::of(vars.back()));
+  }
+  open_tape->push_back(std::move(node));
+  return vars;
+}
+
+Var record(std::string_view name, Tensor result, const std::vector<Var>& inputs, Backward backward) {
+  return record_many({std::string(name)}, {std::move(result)}, inputs,
+                     [backward = std::move(backward)](auto gradients) { return backward(gradients[0]); })[0];
+}
+
+}  // namespace mantissa

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "core/tensor.h"
+
+namespace mantissa {
+
+struct GradientSlot;
+
+// A tensor in a computation, with the place where its gradient will arrive, if it needs one.
+class Var {
+ public:
+  Var() = default;
+  // A constant.
+  Var(Tensor value) : value_(std::move(value)) {}
+  // An input whose gradient is kept, to be read after backward.
+  static Var leaf(Tensor value);
+
+  bool defined() const { return value_.defined(); }
+  const Tensor& value() const { return value_; }
+  const Shape& shape() const { return value_.shape(); }
+  DType dtype() const { return value_.dtype(); }
+
+  bool needs_gradient() const { return slot_ != nullptr; }
+  // A leaf's gradient, in its shape and dtype; zeros if none has reached it.
+  Tensor gradient() const;
+
+ private:
+  friend struct GradientSlot;
+
+  Tensor value_;
+  std::shared_ptr<GradientSlot> slot_;
+};
+
+}  // namespace mantissa
