@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+
+#include "autograd/layer_ops.h"
+#include "nn/module.h"
+
+namespace mantissa {
+
+struct LinearOptions {
+  bool bias = true;
+  std::optional<float> deviation{};  // of the starting weights; by default 1 / sqrt(inputs)
+  Parameter::Coverage coverage = Parameter::Coverage::recipe;
+};
+
+class Linear : public Module {
+ public:
+  Linear(Module* parent, std::string_view name, int64_t inputs, int64_t outputs,
+         const LinearOptions& options = {});
+
+  Var operator()(const Var& x) { return linear(x, weight, bias ? &*bias : nullptr); }
+
+  Parameter weight;  // [outputs, inputs]
+  std::optional<Parameter> bias;
+};
+
+struct EmbeddingOptions {
+  float deviation = 0.02F;
+  std::optional<int64_t> padding{};  // a row that lookups do not train
+};
+
+class Embedding : public Module {
+ public:
+  Embedding(Module* parent, std::string_view name, int64_t entries, int64_t width,
+            const EmbeddingOptions& options = {});
+
+  Var operator()(const Tensor& ids) { return embedding(ids, weight, padding_); }
+
+  Parameter weight;  // [entries, width]
+
+ private:
+  std::optional<int64_t> padding_;
+};
+
+struct NormOptions {
+  enum class Kind : uint8_t { layer, rms };
+
+  Kind kind = Kind::layer;
+  float epsilon = 1e-5F;
+};
+
+// LayerNorm, with a bias, or RMSNorm, without.
+class Norm : public Module {
+ public:
+  Norm(Module* parent, std::string_view name, int64_t width, const NormOptions& options = {});
+
+  Var operator()(const Var& x) { return after_adding(x, {}).normed; }
+  Normed after_adding(const Var& x, const Var& branch);
+
+  Parameter weight;
+  std::optional<Parameter> bias;
+
+ private:
+  NormOptions options_;
+};
+
+}  // namespace mantissa

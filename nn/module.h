@@ -1,0 +1,26 @@
+#pragma once
+
+#include "autograd/parameter.h"
+
+namespace mantissa {
+
+// A model or a part of one. Declare parameters and smaller modules as members, each with `this` and a name,
+// and give it any call operator that you like:
+//
+//   struct Net : Module {
+//     Linear hidden{this, "hidden", 2, 64};
+//     Linear out{this, "out", 64, 1};
+//     Var operator()(const Var& x) { return out(relu(hidden(x))); }
+//   };
+class Module : public ParameterOwner {
+ public:
+  Module() = default;
+  Module(Module* parent, std::string_view name) : ParameterOwner(parent, name) {}
+  virtual ~Module() = default;
+
+  int64_t parameter_count() const;
+  // Gives starting values to the parameters that have none, for use without an `Engine`.
+  void initialize(uint64_t seed = 1);
+};
+
+}  // namespace mantissa

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/tensor.h"
+#include "nn/transformer_config.h"
+
+namespace mantissa {
+
+// FP32 [positions, head size]: each position's cosines, then its sines. Angles are taken in double precision.
+Tensor rope_table(const TransformerConfig& config, int64_t positions);
+
+}  // namespace mantissa

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "core/heads.h"
+
+namespace mantissa {
+
+// GPT-2 has LayerNorm, learned positions and biases. Llama has RMSNorm, RoPE and a SwiGLU MLP.
+enum class Architecture : uint8_t { gpt2, llama };
+
+Architecture architecture_named(std::string_view name);
+std::string_view name_of(Architecture architecture);
+
+enum class Activation : uint8_t { gelu_tanh, gelu, relu, silu };
+
+// Llama 3's: long wavelengths are stretched by `factor`, short ones kept, and those between blended.
+struct RopeScaling {
+  double factor = 8;
+  double low_frequency_factor = 1;
+  double high_frequency_factor = 4;
+  int64_t original_context = 8192;
+};
+
+struct TransformerConfig {
+  static constexpr int64_t kMaxLayers = 65536;
+  static constexpr int64_t kMaxSize = (int64_t{1} << 31) - 1;  // of any other dimension
+
+  Architecture arch = Architecture::gpt2;
+  int64_t layers = 4;
+  int64_t heads = 4;
+  std::optional<int64_t> kv_heads{};  // Llama only; by default `heads`
+  int64_t width = 128;
+  int64_t context = 64;
+  int64_t vocab = 256;
+  std::optional<int64_t> head_size{};  // Llama only; by default width / heads
+  std::optional<int64_t>
+      mlp_width{};                  // by default 4 × width, or for Llama 8/3 × width up to a multiple of 32
+  std::optional<bool> tied_head{};  // by default for GPT-2, and not for Llama
+  float dropout = 0;                // of the embeddings and of each residual branch
+  float norm_epsilon = 1e-5F;
+  Activation activation = Activation::gelu_tanh;  // GPT-2 only
+
+  // Llama only.
+  bool attention_bias = false;
+  bool mlp_bias = false;
+  double rope_theta = 10000;
+  std::optional<RopeScaling> rope_scaling{};
+  std::optional<int64_t> padding_token{};
+
+  // Throws, naming the flag at fault, unless these sizes make a model.
+  void validate() const;
+
+  bool is_llama() const { return arch == Architecture::llama; }
+  Heads attention_heads() const;
+  int64_t hidden_width() const;
+  bool is_tied() const { return tied_head.value_or(!is_llama()); }
+  // A double, because it is asked of models that are too large to build.
+  double parameter_count() const;
+};
+
+}  // namespace mantissa

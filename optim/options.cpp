@@ -1,0 +1,47 @@
+#include "optim/options.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/check.h"
+
+namespace mantissa {
+namespace {
+
+void require_not_negative(std::string_view flag, double value) {
+  require(std::isfinite(value) && value >= 0, "{} must be a finite number from 0 up, not {}", flag, value);
+}
+
+}  // namespace
+
+Schedule cosine(double peak, int64_t steps, const CosineOptions& options) {
+  require_not_negative("--lr", peak);
+  require_not_negative("--min-lr", options.min_lr);
+  require_not_negative("--steps", static_cast<double>(steps));
+  require_not_negative("--warmup", static_cast<double>(options.warmup));
+  return Schedule(
+      [peak, steps, warmup = options.warmup, last = std::min(options.min_lr, peak)](int64_t step) {
+        if (step <= warmup) return peak * static_cast<double>(step) / static_cast<double>(warmup);
+        if (step >= steps) return last;
+        const double progress = static_cast<double>(step - warmup) / static_cast<double>(steps - warmup);
+        return last + (peak - last) * (1 + std::cos(std::numbers::pi * progress)) / 2;
+      });
+}
+
+void OptimizerOptions::validate() const {
+  require(beta1 >= 0 && beta1 < 1, "--beta1 must be from 0 to below 1, not {}", beta1);
+  require(beta2 >= 0 && beta2 < 1, "--beta2 must be from 0 to below 1, not {}", beta2);
+  require(std::isnormal(static_cast<float>(epsilon)) && epsilon > 0,
+          "AdamW's epsilon must be above 0, not {}", epsilon);
+  require_not_negative("--weight-decay", weight_decay);
+  require_not_negative("--clip", clip);
+}
+
+void LossScaleOptions::validate() const {
+  require(min > 0 && min <= initial && initial <= max && std::isfinite(max),
+          "--loss-scale must be from {} to {}, and above 0, not {}", min, max, initial);
+  require(growth_interval >= 1, "--loss-scale-interval must be at least 1, not {}", growth_interval);
+}
+
+}  // namespace mantissa

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+
+namespace mantissa {
+
+// A learning rate for each step, counted from 1. Skipped steps count too.
+class Schedule {
+ public:
+  Schedule(double constant) : rate_([constant](int64_t /*step*/) { return constant; }) {}
+  explicit Schedule(std::function<double(int64_t step)> rate) : rate_(std::move(rate)) {}
+
+  double operator()(int64_t step) const { return rate_(step); }
+
+ private:
+  std::function<double(int64_t)> rate_;
+};
+
+struct CosineOptions {
+  int64_t warmup = 100;
+  double min_lr = 1e-4;  // no more than the peak is used
+};
+
+// Rises in a line to `peak` at step `warmup`, then falls by half a cosine to `min_lr` at step `steps`.
+Schedule cosine(double peak, int64_t steps, const CosineOptions& options = {});
+
+// AdamW as in PyTorch. Only parameters with two axes or more decay.
+struct OptimizerOptions {
+  Schedule lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.99;
+  double epsilon = 1e-8;
+  double weight_decay = 0.1;
+  double clip = 1;  // the largest norm of the whole gradient; 0 for no limit
+
+  void validate() const;
+};
+
+// A step that overflows is skipped and halves the scale; `growth_interval` clean steps in a row double it.
+struct LossScaleOptions {
+  float initial = 0x1p16F;
+  float min = 1;
+  float max = 0x1p24F;
+  int32_t growth_interval = 2000;
+
+  void validate() const;
+};
+
+}  // namespace mantissa

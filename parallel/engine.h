@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "autograd/loss.h"
+#include "autograd/precision.h"
+#include "nn/module.h"
+#include "optim/options.h"
+#include "parallel/batch.h"
+#include "parallel/step_report.h"
+#include "parallel/world.h"
+
+namespace mantissa {
+
+struct EngineOptions {
+  Precision precision{};
+  OptimizerOptions optimizer{};
+  int64_t micro_batch = 0;        // the most samples in one pass on one rank; 0 for no limit
+  uint64_t seed = 1;              // of starting values, dropout and stochastic rounding
+  LossScaleOptions loss_scale{};  // for precisions that scale the loss
+  // Enough for the loss scale to fall from its cap to its floor.
+  int64_t max_skips_in_a_row = 25;
+};
+
+// Runs the model on part of a batch. It is called once for each pass, and sometimes more, so it should have
+// no other effects.
+using LossFunction = std::function<Loss(const Batch&)>;
+
+struct Evaluation {
+  double loss = 0;
+  int64_t count = 0;       // of the loss's terms: for a language model, tokens
+  std::string non_finite;  // if the loss is not finite, the first tensor that was not
+};
+
+// Trains a model on all ranks of a world, which must make the same calls. The world and the model must
+// outlive it; the model keeps its weights afterwards.
+class Engine : Pinned {
+ public:
+  Engine(const World& world, Module& model, const EngineOptions& options = {});
+  ~Engine();
+
+  // One optimiser step. If a gradient or the loss is not finite on any rank, all skip the update. After too
+  // many skips in a row it throws, naming the first non-finite tensor.
+  StepReport step(const Batch& batch, const LossFunction& loss);
+  int64_t steps() const;
+
+  // The mean loss in the engine's precision, without dropout. It changes no bit of training.
+  Evaluation evaluate(const Batches& batches, const LossFunction& loss);
+  Evaluation evaluate(const Batch& batch, const LossFunction& loss);
+
+  // Each GEMM's formats and the path that it takes on this device, a line each.
+  std::vector<std::string> describe_gemms() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace mantissa

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/tensor.h"
+
+namespace mantissa {
+
+// What one step did, the same on every rank. Reading it is what waits for the device.
+class StepReport {
+ public:
+  int64_t step() const { return step_; }  // from 1
+  double lr() const { return lr_; }
+  float loss() const;
+  float grad_norm() const;   // before clipping
+  float loss_scale() const;  // that this step used
+  bool skipped() const;
+  int64_t skipped_steps() const;  // so far
+  int64_t skips_in_a_row() const;
+
+ private:
+  friend class Engine;
+  StepReport(int64_t step, double lr, const Tensor& state) : step_(step), lr_(lr), state_(state.clone()) {}
+
+  int64_t step_;
+  double lr_;
+  Tensor state_;
+};
+
+}  // namespace mantissa

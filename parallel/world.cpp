@@ -1,0 +1,77 @@
+#include "parallel/world.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cmath>
+#include <cstring>
+#include <thread>
+
+#include "core/host_limits.h"
+#include "kernels/cpu/team.h"
+#include "kernels/threads.h"
+#include "parallel/mpi_communicator.h"
+
+namespace mantissa {
+namespace {
+
+class LoneRank final : public Communicator {
+ public:
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  int ranks_on_node() const override { return 1; }
+  void sum(const Tensor& /*tensor*/) const override {}
+  void maximum(const Tensor& /*tensor*/) const override {}
+  std::vector<std::string> gather(const std::string& text) const override { return {text}; }
+};
+
+struct Placement {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  cpu_set_t cores{};
+};
+
+// The cores that each rank on this machine may use, this rank's first.
+std::vector<cpu_set_t> cores_of_node(const Communicator& ranks) {
+  Placement own;
+  gethostname(own.host.data(), own.host.size() - 1);
+  own.cores = cpu::allowed_cores();
+  std::vector<cpu_set_t> node{own.cores};
+  for (int rank = 0;
+       const std::string& bytes : ranks.gather({reinterpret_cast<const char*>(&own), sizeof own})) {
+    Placement other;
+    std::memcpy(&other, bytes.data(), sizeof other);
+    if (rank++ != ranks.rank() && other.host == own.host) node.push_back(other.cores);
+  }
+  return node;
+}
+
+// A core counts in equal parts for every rank that may use it.
+double share_of_cores(const std::vector<cpu_set_t>& node) {
+  double share = 0;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    const auto may_use = [core](const cpu_set_t& cores) { return CPU_ISSET(core, &cores) != 0; };
+    if (may_use(node[0])) share += 1.0 / static_cast<double>(std::ranges::count_if(node, may_use));
+  }
+  return share;
+}
+
+}  // namespace
+
+World::World() : communicator_(under_launcher() ? mpi_world() : std::make_shared<LoneRank>()) {
+  const std::vector<cpu_set_t> node = cores_of_node(*communicator_);
+  const double allowed = processor_quota().value_or(std::thread::hardware_concurrency());
+  const double share = std::min(share_of_cores(node), std::ceil(allowed) / static_cast<double>(node.size()));
+  cpu::suggest_thread_count(std::max(static_cast<int>(share + 1e-6), 1));
+
+  cpu_set_t used = node[0];
+  for (const cpu_set_t& cores : node) CPU_OR(&used, &used, &cores);
+  // The launcher's own mask is what the job was given.
+  if (cpu_set_t given; under_launcher() && sched_getaffinity(getppid(), sizeof given, &given) == 0) {
+    idle_cores_ = std::max(std::min(CPU_COUNT(&given), static_cast<int>(allowed)) - CPU_COUNT(&used), 0);
+  }
+}
+
+}  // namespace mantissa

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+
+#include "core/communicator.h"
+#include "core/pinned.h"
+
+namespace mantissa {
+
+// The processes of a job: all that `mpirun` or `srun` started, or this one alone. It also gives this rank
+// its share of the machine's threads, unless `set_thread_count` has chosen a number.
+//
+// MPI ends when the process exits with status 0. After any other exit the launcher stops the other ranks,
+// so a rank that fails need only print why and leave.
+class World : Pinned {
+ public:
+  World();
+
+  int rank() const { return communicator_->rank(); }
+  int size() const { return communicator_->size(); }
+  bool is_first() const { return rank() == 0; }
+
+  const Communicator& communicator() const { return *communicator_; }
+  // Cores of this machine that no rank may run on, as when `mpirun` binds each rank to one.
+  int idle_cores() const { return idle_cores_; }
+
+ private:
+  std::shared_ptr<const Communicator> communicator_;
+  int idle_cores_ = 0;
+};
+
+}  // namespace mantissa
