@@ -1,0 +1,21 @@
+add_library(mantissa_protos STATIC proto/event.proto proto/train_config.proto)
+protobuf_generate(TARGET mantissa_protos)
+target_include_directories(mantissa_protos SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
+target_link_libraries(mantissa_protos PUBLIC protobuf::libprotobuf)
+
+file(GLOB command_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(mantissa ${command_sources})
+set_target_properties(mantissa PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+target_compile_definitions(mantissa PRIVATE MANTISSA_VERSION="${PROJECT_VERSION}")
+target_link_libraries(mantissa PRIVATE mantissa_library mantissa_internal mantissa_protos CLI11::CLI11)
+
+# The examples see only what a user's project would: the staged public headers.
+if(MANTISSA_BUILD_TESTS)
+  file(GLOB example_sources CONFIGURE_DEPENDS examples/*.cpp)
+  foreach(source IN LISTS example_sources)
+    cmake_path(GET source STEM name)
+    add_executable(${name} "${source}")
+    set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
+    target_link_libraries(${name} PRIVATE Mantissa::mantissa mantissa_warnings)
+  endforeach()
+endif()

@@ -1,2 +1,16 @@
 #pragma once
-#include "core/tensor.h"
+
+// Everything that a recipe needs. The headers that this one reaches are the public interface.
+
+#include "autograd/layer_ops.h"
+#include "autograd/loss.h"
+#include "autograd/ops.h"
+#include "autograd/precision.h"
+#include "autograd/tape.h"
+#include "core/error.h"
+#include "kernels/threads.h"
+#include "nn/layers.h"
+#include "nn/model_folder.h"
+#include "nn/transformer.h"
+#include "parallel/engine.h"
+#include "recipes/data/windows.h"

@@ -1,0 +1,49 @@
+#pragma once
+
+// What a subcommand tells the command line. Only command_line.cpp sees the parser, which is slow to compile.
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "parallel/world.h"
+
+namespace mantissa::cli {
+
+struct Flag {
+  enum class Takes : uint8_t { nothing, one, many };
+
+  std::string name;  // without dashes in front, it is positional
+  Takes takes;
+  std::string value_name;
+  std::string help;
+  std::function<void(const std::vector<std::string>&)> receive;
+  std::string group = "Options";
+};
+
+// A flag that stores its value. The target must outlive the command.
+Flag flag(std::string name, std::string help, bool& target);
+Flag flag(std::string name, std::string value_name, std::string help, std::string& target);
+Flag flag(std::string name, std::string value_name, std::string help, std::vector<std::string>& target);
+Flag flag(std::string name, std::string value_name, std::string help, std::optional<int64_t>& target);
+
+struct Command {
+  std::string name;
+  std::string summary;
+  std::string example;
+  std::vector<Flag> flags;
+  std::function<void(const World&)> run;
+};
+
+Command train_command();
+Command eval_command();
+Command formats_command();
+Command cast_command();
+
+// Reads the arguments into the flags' targets. Null if they only asked for help, which is printed if
+// `prints`.
+const Command* parse_command_line(const std::vector<Command>& commands, int argc, const char* const* argv,
+                                  bool prints);
+
+}  // namespace mantissa::cli

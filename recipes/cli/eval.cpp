@@ -1,0 +1,102 @@
+#include <cmath>
+
+#include "core/check.h"
+#include "core/host_limits.h"
+#include "core/json.h"
+#include "nn/model_folder.h"
+#include "parallel/engine.h"
+#include "recipes/cli/command.h"
+#include "recipes/cli/flag_values.h"
+#include "recipes/cli/memory_estimate.h"
+#include "recipes/cli/status.h"
+#include "recipes/data/windows.h"
+
+namespace mantissa::cli {
+namespace {
+
+// Enough rows for the GEMMs to run at full speed.
+constexpr int64_t kTokensPerPass = 2048;
+
+struct Arguments {
+  std::string model;
+  std::vector<std::string> data;
+  std::optional<int64_t> context;
+  std::string precision = "fp32";
+  std::string scale_rule;
+  std::string device = "auto";
+  std::optional<int64_t> threads;
+  bool json = false;
+};
+
+Batches with_progress(const Batches& batches, Status& status) {
+  return {batches.count, [batches, &status, start = Clock::now()](int64_t index) {
+            if (index > 0 && status.progress_is_due()) {
+              const double left = seconds_since(start) * static_cast<double>(batches.count - index) /
+                                  static_cast<double>(index);
+              status.show_progress(
+                  fmt::format("{}%  {} left", 100 * index / batches.count, describe_duration(left)));
+            }
+            return batches.at(index);
+          }};
+}
+
+Evaluation measure(const Arguments& arguments, const World& world) {
+  require(!arguments.model.empty(), "name a model folder with --model");
+  choose_hardware(arguments.device, arguments.threads);
+  const Precision precision = precision_named(arguments.precision, arguments.scale_rule);
+  const ModelFolder folder(arguments.model);
+  const TransformerConfig& config = folder.config();
+  const int64_t context = arguments.context.value_or(config.context);
+  require_context_fits(context, config);
+  const int64_t pass = std::max<int64_t>(kTokensPerPass / context, 1);
+  require_memory(estimate_evaluation(config, precision, static_cast<double>(pass * context)).total(),
+                 world.communicator().ranks_on_node(), "evaluating " + arguments.model,
+                 "try a shorter --context");
+  const Corpus corpus({arguments.data.begin(), arguments.data.end()},
+                      {config.vocab, !folder.has_tokenizer()});
+  const Batches batches = consecutive_windows(corpus, {.batch = pass * world.size(), .context = context});
+
+  Transformer model(config);
+  folder.load_into(model);
+  Engine engine(world, model, {.precision = precision});
+  Status status(world);
+  for (const std::string& note : folder.notes()) status.say("note       " + note);
+  return engine.evaluate(with_progress(batches, status), [&](const Batch& batch) {
+    return cross_entropy(model(batch.inputs), batch.targets);
+  });
+}
+
+void evaluate(const Arguments& arguments, const World& world) {
+  const Evaluation result = measure(arguments, world);
+  require(result.non_finite.empty(), "the loss is non-finite; the first non-finite tensor is {}",
+          result.non_finite);
+  if (!world.is_first()) return;
+  const double perplexity = std::exp(result.loss);
+  if (arguments.json) {
+    fmt::print("{}\n",
+               to_text({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.count}}));
+  } else {
+    fmt::print("loss {:.6f}\nperplexity {:.4f}\ntokens {}\n", result.loss, perplexity, result.count);
+  }
+}
+
+}  // namespace
+
+Command eval_command() {
+  const auto arguments = std::make_shared<Arguments>();
+  return {"eval",
+          "Measure a model's loss over all consecutive windows of some data",
+          "mantissa eval --model run/model --data held-out.txt --precision mxfp4-mxfp6",
+          {flag("--model", "DIR", "a Hugging Face model folder", arguments->model),
+           flag("--data", "PATH...", "text, plain or gzip, or .bin token files", arguments->data),
+           flag("--context", "N", "tokens in a window (default: the model's)", arguments->context),
+           flag("--precision", "NAME", "a preset (default: fp32)", arguments->precision),
+           flag("--scale-rule", "RULE", "floor or ceil, for MX formats (default: the preset's)",
+                arguments->scale_rule),
+           flag("--device", "NAME", "auto, cpu or cuda (default: auto)", arguments->device),
+           flag("--threads", "N", "per rank (default: the rank's share of the cores)", arguments->threads),
+           flag("--json", "print the result as JSON", arguments->json)},
+          [arguments](const World& world) { evaluate(*arguments, world); }};
+}
+
+}  // namespace mantissa::cli

@@ -1,0 +1,59 @@
+#include "recipes/cli/flag_values.h"
+
+#include <array>
+#include <charconv>
+
+#include "core/named_table.h"
+#include "kernels/threads.h"
+
+namespace mantissa::cli {
+
+template <class Number>
+Number parse_number(std::string_view flag, std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" +"), text.size()));
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  require(error != std::errc::result_out_of_range, "{} {} is out of range", flag, text);
+  require(error == std::errc() && end == text.data() + text.size(), "{} takes a {}number{}, not '{}'", flag,
+          std::is_integral_v<Number> ? "whole " : "", std::is_unsigned_v<Number> ? " from 0 up" : "", text);
+  return number;
+}
+
+template int64_t parse_number(std::string_view, std::string_view);
+template uint64_t parse_number(std::string_view, std::string_view);
+template double parse_number(std::string_view, std::string_view);
+
+ScaleRule scale_rule_named(std::string_view name) {
+  struct Row {
+    std::string_view name;
+    ScaleRule rule;
+  };
+  constexpr std::array<Row, 2> kRules{{{"floor", ScaleRule::floor}, {"ceil", ScaleRule::ceil}}};
+  return row_named(kRules, name, "--scale-rule").rule;
+}
+
+Precision precision_named(std::string_view preset, std::string_view scale_rule) {
+  Precision precision(preset);
+  if (!scale_rule.empty()) precision.set_scale_rule(scale_rule_named(scale_rule));
+  return precision;
+}
+
+void require_context_fits(int64_t context, const TransformerConfig& model) {
+  require(context >= 1 && context <= model.context, "--context must be from 1 to the model's {}, not {}",
+          model.context, context);
+}
+
+void choose_hardware(std::string_view device, std::optional<int64_t> threads) {
+  const std::string name = lower_case(device);
+  require(name != "cuda",
+          "--device cuda: no CUDA device can be used, since this build has only the CPU backend; use "
+          "--device cpu");
+  require(name == "auto" || name == "cpu", "unknown --device '{}'; the known ones are auto, cpu, cuda",
+          device);
+  if (!threads) return;
+  require(*threads >= 1 && *threads <= kMaxThreads, "--threads must be from 1 to {}, not {}", kMaxThreads,
+          *threads);
+  set_thread_count(static_cast<int>(*threads));
+}
+
+}  // namespace mantissa::cli

@@ -1,0 +1,26 @@
+#pragma once
+
+// The values of flags that several subcommands take.
+
+#include <optional>
+#include <string_view>
+
+#include "autograd/precision.h"
+#include "nn/transformer_config.h"
+
+namespace mantissa::cli {
+
+// Decimal only, for int64_t, uint64_t and double. The error names `flag`.
+template <class Number>
+Number parse_number(std::string_view flag, std::string_view text);
+
+ScaleRule scale_rule_named(std::string_view name);
+// An empty rule keeps the preset's.
+Precision precision_named(std::string_view preset, std::string_view scale_rule);
+
+void require_context_fits(int64_t context, const TransformerConfig& model);
+
+// Applies --device and --threads.
+void choose_hardware(std::string_view device, std::optional<int64_t> threads);
+
+}  // namespace mantissa::cli

@@ -1,0 +1,27 @@
+#include <csignal>
+#include <cstdio>
+#include <new>
+
+#include "core/check.h"
+#include "recipes/cli/command.h"
+
+int main(int argc, char** argv) {
+  using namespace mantissa;
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a file size limit is a write error with a name
+  std::string speaker = "mantissa";
+  try {
+    const World world;
+    if (world.size() > 1) speaker += fmt::format(" (rank {})", world.rank());
+    const std::vector commands{cli::train_command(), cli::eval_command(), cli::formats_command(),
+                               cli::cast_command()};
+    if (const cli::Command* command = parse_command_line(commands, argc, argv, world.is_first()))
+      command->run(world);
+    require(std::fflush(stdout) == 0, "cannot write the results to standard output");
+    return 0;
+  } catch (const std::bad_alloc&) {
+    std::fprintf(stderr, "%s: out of memory\n", speaker.c_str());
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s: %s\n", speaker.c_str(), error.what());
+  }
+  return 1;
+}

@@ -1,0 +1,65 @@
+#include "recipes/cli/status.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstdio>
+#include <utility>
+
+#include "kernels/threads.h"
+
+namespace mantissa::cli {
+namespace {
+
+std::string counted(int count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+}  // namespace
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+std::string describe_duration(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  if (whole < 60) return fmt::format("{} s", whole);
+  if (whole < 3600) return fmt::format("{} min {:02} s", whole / 60, whole % 60);
+  return fmt::format("{} h {:02} min", whole / 3600, whole / 60 % 60);
+}
+
+Status::Status(const World& world) : world_(world), on_terminal_(isatty(STDERR_FILENO) != 0) {}
+
+void Status::say(const std::string& line) {
+  clear_progress();
+  if (world_.is_first()) std::fputs((line + "\n").c_str(), stderr);
+}
+
+void Status::say_hardware() {
+  say(fmt::format("device     cpu, {} with {}", counted(world_.size(), "rank"),
+                  counted(thread_count(), "thread")) +
+      (world_.size() > 1 ? " each" : ""));
+  if (world_.idle_cores() > 0) {
+    say(fmt::format(
+        "note       the launcher's binding leaves {} idle; add --bind-to none to mpirun, or more ranks",
+        counted(world_.idle_cores(), "core")));
+  }
+}
+
+bool Status::progress_is_due() const {
+  return world_.is_first() && seconds_since(last_progress_) >= (on_terminal_ ? 0.2 : 3);
+}
+
+void Status::show_progress(const std::string& line) {
+  last_progress_ = Clock::now();
+  if (!on_terminal_ || !world_.is_first()) return say(line);
+  std::fputs(fmt::format("\r{}\x1B[K", line).c_str(), stderr);
+  progress_shows_ = true;
+}
+
+void Status::clear_progress() {
+  if (std::exchange(progress_shows_, false)) std::fputs("\r\x1B[K", stderr);
+}
+
+}  // namespace mantissa::cli

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "core/pinned.h"
+#include "parallel/world.h"
+
+namespace mantissa::cli {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start);
+// "45 s", "3 min 20 s", "2 h 05 min".
+std::string describe_duration(double seconds);
+
+// Standard error, on the first rank only. On a terminal progress rewrites one line; in a log, or through
+// `mpirun`, it is a line every few seconds.
+class Status : Pinned {
+ public:
+  explicit Status(const World& world);
+  ~Status() { clear_progress(); }
+
+  void say(const std::string& line);
+  // Where the work runs, and whether cores lie idle.
+  void say_hardware();
+
+  bool progress_is_due() const;
+  void show_progress(const std::string& line);
+
+ private:
+  void clear_progress();
+
+  const World& world_;
+  bool on_terminal_;
+  bool progress_shows_ = false;
+  Clock::time_point last_progress_ = Clock::now();
+};
+
+}  // namespace mantissa::cli

@@ -1,0 +1,189 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/check.h"
+#include "core/text.h"
+#include "recipes/cli/flag_values.h"
+#include "recipes/cli/run_folder.h"
+#include "recipes/cli/run_plan.h"
+#include "recipes/cli/status.h"
+
+namespace mantissa::cli {
+namespace {
+
+struct Data {
+  Corpus training, validation;
+};
+
+Data open_data(const TrainConfig& config, const RunPlan& plan) {
+  const CorpusOptions options{plan.model.vocab, !plan.folder || !plan.folder->has_tokenizer()};
+  const Corpus all({config.data().begin(), config.data().end()}, options);
+  if (config.val_data().empty()) return {all.training_part(), all.validation_part()};
+  return {all, Corpus({config.val_data().begin(), config.val_data().end()}, options)};
+}
+
+Transformer& with_weights(Transformer& model, const RunPlan& plan) {
+  if (plan.folder) plan.folder->load_into(model);
+  return model;
+}
+
+double median(std::vector<double> values) {
+  if (values.empty()) return NAN;
+  std::ranges::sort(values);
+  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
+}
+
+// Everything that can be refused is refused while this is built, and the output folder is made last.
+class Run {
+ public:
+  Run(const TrainConfig& config, const World& world)
+      : config_(config),
+        world_(world),
+        status_(world),
+        plan_(config, world),
+        data_(open_data(config, plan_)),
+        training_(data_.training, plan_.windows),
+        validation_(consecutive_windows(data_.validation, plan_.windows, config.eval_tokens())),
+        model_(plan_.model),
+        engine_(world, with_weights(model_, plan_), plan_.engine) {
+    world.communicator().gather("");  // a rank that has failed by now leaves no folder behind
+    if (world.is_first()) out_.emplace(config.out(), config_to_repeat(config));
+  }
+
+  void introduce() {
+    status_.say(fmt::format("model      {}, {} layers, width {}, context {}; {} parameters",
+                            name_of(plan_.model.arch), plan_.model.layers, plan_.model.width,
+                            plan_.windows.context, with_commas(model_.parameter_count())));
+    status_.say(fmt::format("data       {} tokens to train on, {} held out",
+                            with_commas(data_.training.size()), with_commas(data_.validation.size())));
+    status_.say("precision  " + plan_.engine.precision.name);
+    for (const std::string& line : engine_.describe_gemms()) status_.say("           " + line);
+    status_.say_hardware();
+    if (!plan_.folder) return;
+    for (const std::string& note : plan_.folder->notes()) status_.say("note       " + note);
+  }
+
+  void train() {
+    const auto start = Clock::now();
+    for (auto lap = start; engine_.steps() < config_.steps();) {
+      const StepReport report = engine_.step(training_.at(engine_.steps()), loss_);
+      // Laps join end to end, so each also holds the logging of the step before.
+      const auto previous = std::exchange(lap, Clock::now());
+      log(report, std::chrono::duration<double>(lap - previous).count(), seconds_since(start));
+      if (config_.eval_every() > 0 && report.step() % config_.eval_every() == 0 &&
+          report.step() < config_.steps()) {
+        status_.say(fmt::format("step {}  validation loss {:.4f}", report.step(), validate().loss));
+        lap = Clock::now();
+      }
+    }
+  }
+
+  void finish(bool json) {
+    if (out_)
+      save_model(model_, out_->model_path(),
+                 {.extras = plan_.folder ? plan_.folder->extras() : FolderExtras()});
+    const Evaluation validation = validate();
+    const RunSummary summary = summarize(validation);
+    if (!out_) return;
+    out_->finish(summary);
+    require(validation.non_finite.empty(),
+            "the validation loss is non-finite; the first non-finite tensor is {}", validation.non_finite);
+    require(
+        summary.steps == 0 || summary.skipped_steps < summary.steps || plan_.engine.precision.loss_scaling,
+        "all {} steps were skipped for non-finite gradients, so the model learnt nothing", summary.steps);
+    if (json) return fmt::print("{}", summary.json(-1));
+    if (summary.steps > 0) {
+      status_.say(fmt::format("trained    {} steps ({} skipped), {:.1f} ms each, peak memory {} per rank",
+                              summary.steps, summary.skipped_steps, summary.median_step_ms,
+                              describe_bytes(static_cast<double>(summary.peak_bytes_per_rank))));
+    }
+    fmt::print("validation loss {:.4f}\nmodel saved in {}\n", validation.loss, out_->model_path());
+  }
+
+ private:
+  double tokens_per_step() const { return static_cast<double>(plan_.windows.batch * plan_.windows.context); }
+
+  void log(const StepReport& report, double step_seconds, double run_seconds) {
+    step_ms_.push_back(step_seconds * 1000);
+    skipped_steps_ = report.skipped_steps();
+    if (out_) out_->log_step(report, step_ms_.back(), tokens_per_step() / step_seconds);
+    if (!status_.progress_is_due() && report.step() > 1 && report.step() < config_.steps()) return;
+    const double pace = run_seconds / static_cast<double>(report.step());
+    status_.show_progress(
+        fmt::format("step {}/{}  loss {:.4f}  {} tokens/s  {} left{}", report.step(), config_.steps(),
+                    report.loss(), with_commas(std::llround(tokens_per_step() / pace)),
+                    describe_duration(pace * static_cast<double>(config_.steps() - report.step())),
+                    skipped_steps_ > 0 ? fmt::format("  {} skipped", skipped_steps_) : ""));
+  }
+
+  Evaluation validate() {
+    Evaluation validation = engine_.evaluate(validation_, loss_);
+    if (out_) out_->log_validation(engine_.steps(), validation);
+    return validation;
+  }
+
+  RunSummary summarize(const Evaluation& validation) const {
+    int64_t peak = 0;
+    for (const std::string& bytes : world_.communicator().gather(std::to_string(memory_use().peak_bytes))) {
+      peak = std::max<int64_t>(peak, std::stoll(bytes));
+    }
+    const double seconds = std::reduce(step_ms_.begin(), step_ms_.end()) / 1000;
+    return {.precision = plan_.engine.precision.name,
+            .parameters = model_.parameter_count(),
+            .steps = engine_.steps(),
+            .ranks = world_.size(),
+            .val_loss = validation.loss,
+            .median_step_ms = median(step_ms_),
+            .tokens_per_s = tokens_per_step() * static_cast<double>(engine_.steps()) / seconds,
+            .skipped_steps = skipped_steps_,
+            .peak_bytes_per_rank = peak};
+  }
+
+  const TrainConfig& config_;
+  const World& world_;
+  Status status_;
+  RunPlan plan_;
+  Data data_;
+  TrainingWindows training_;
+  Batches validation_;
+  Transformer model_;
+  Engine engine_;
+  LossFunction loss_ = [this](const Batch& batch) {
+    return cross_entropy(model_(batch.inputs), batch.targets);
+  };
+  std::optional<RunFolder> out_;
+  std::vector<double> step_ms_;
+  int64_t skipped_steps_ = 0;
+};
+
+struct Arguments {
+  std::string config_file;
+  TrainConfig flags;
+  bool json = false;
+};
+
+void train(const Arguments& arguments, const World& world) {
+  const TrainConfig config = merged_config(arguments.config_file, arguments.flags);
+  choose_hardware(config.device(), config.has_threads() ? std::optional(config.threads()) : std::nullopt);
+  if (world.is_first() && !config.out().empty()) RunFolder::require_unused(config.out());
+  Run run(config, world);
+  run.introduce();
+  run.train();
+  run.finish(arguments.json);
+}
+
+}  // namespace
+
+Command train_command() {
+  const auto arguments = std::make_shared<Arguments>();
+  std::vector<Flag> flags = train_flags(arguments->flags);
+  flags.push_back(
+      flag("--config", "FILE", "settings in Protobuf text; flags override them", arguments->config_file));
+  flags.push_back(flag("--json", "print the summary as JSON", arguments->json));
+  return {"train", "Train a language model",
+          "mpirun -n 2 mantissa train --data input.txt --precision mxfp8 --out run", std::move(flags),
+          [arguments](const World& world) { train(*arguments, world); }};
+}
+
+}  // namespace mantissa::cli

@@ -1,0 +1,177 @@
+#include "recipes/cli/train_config.h"
+
+#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/text_format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/check.h"
+#include "core/files.h"
+#include "core/text.h"
+#include "recipes/cli/flag_values.h"
+
+namespace mantissa::cli {
+namespace {
+
+namespace protobuf = google::protobuf;
+using Field = protobuf::FieldDescriptor;
+
+constexpr int64_t kConfigVersion = 1;
+constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
+
+struct FieldHelp {
+  const char* group;
+  const char* field;
+  const char* value_name;
+  const char* help;
+};
+
+constexpr const char* kModel = "Model";
+
+constexpr auto kHelp = std::to_array<FieldHelp>({
+    {"Data", "data", "PATH...", "text, plain or gzip, or .bin token files"},
+    {"Data", "val_data", "PATH...", "validation data (default: the last 10% of --data)"},
+    {"Data", "init", "DIR", "start from a Hugging Face model folder"},
+    {kModel, "arch", "NAME", "gpt2 or llama"},
+    {kModel, "layers", "N", "blocks"},
+    {kModel, "heads", "N", "attention heads"},
+    {kModel, "kv_heads", "N", "Llama's key and value heads (default: --heads)"},
+    {kModel, "width", "N", "width of the residual stream"},
+    {kModel, "mlp_width", "N", "width inside the MLP (default: 4 x width; for Llama about 8/3 x)"},
+    {kModel, "context", "N", "tokens in a sequence; with --init, the model's or fewer"},
+    {kModel, "vocab", "N", "size of the vocabulary"},
+    {kModel, "tied_head", "BOOL", "share the head with the embedding (default: for GPT-2 only)"},
+    {"Optimiser", "dropout", "P", "on the embeddings and each residual branch"},
+    {"Precision", "precision", "NAME", "a preset; `mantissa formats` lists them"},
+    {"Precision", "scale_rule", "RULE", "floor or ceil, for MX formats (default: the preset's)"},
+    {"Precision", "exclude", "PATTERN...", "linear layers to keep in 16 bits, such as 'blocks.0.*'"},
+    {"Precision", "loss_scale", "X", "fp16's first loss scale"},
+    {"Precision", "loss_scale_interval", "N", "clean steps after which the loss scale doubles"},
+    {"Precision", "max_skips", "N", "stop after this many non-finite steps in a row"},
+    {"Optimiser", "batch", "N", "sequences in a step, over all ranks"},
+    {"Optimiser", "micro_batch", "N", "most sequences in one pass on one rank (default: all of its share)"},
+    {"Optimiser", "steps", "N", "optimiser steps"},
+    {"Optimiser", "lr", "X", "peak learning rate"},
+    {"Optimiser", "min_lr", "X", "learning rate of the last step, at most --lr"},
+    {"Optimiser", "warmup", "N", "steps of linear warm-up, before the cosine"},
+    {"Optimiser", "beta1", "X", "decay of AdamW's mean"},
+    {"Optimiser", "beta2", "X", "decay of AdamW's mean square"},
+    {"Optimiser", "weight_decay", "X", "on matrices only"},
+    {"Optimiser", "clip", "X", "largest gradient norm; 0 for no limit"},
+    {"Optimiser", "seed", "N", "of the weights, the data order and all noise"},
+    {"Run", "device", "NAME", "auto, cpu or cuda"},
+    {"Run", "threads", "N", "per rank (default: the rank's share of the cores)"},
+    {"Run", "eval_every", "N", "validate every N steps; 0 for only at the end"},
+    {"Run", "eval_tokens", "N", "most tokens to validate on; 0 for all"},
+    {"Run", "out", "DIR", "where the results go (default: the next free runs/NNN)"},
+});
+
+const Field& field_of(const FieldHelp& row) { return *TrainConfig::descriptor()->FindFieldByName(row.field); }
+
+// The value, or else the default.
+std::string text_of(const TrainConfig& config, const Field& field) {
+  if (field.cpp_type() == Field::CPPTYPE_STRING)
+    return TrainConfig::GetReflection()->GetString(config, &field);
+  std::string text;
+  protobuf::TextFormat::PrintFieldValueToString(config, &field, -1, &text);
+  return text;
+}
+
+void set_field(TrainConfig& config, const Field& field, const std::string& flag, const std::string& text) {
+  const protobuf::Reflection& fields = *TrainConfig::GetReflection();
+  if (field.is_repeated()) return fields.AddString(&config, &field, text);
+  switch (field.cpp_type()) {
+    case Field::CPPTYPE_INT64: return fields.SetInt64(&config, &field, parse_number<int64_t>(flag, text));
+    case Field::CPPTYPE_UINT64: return fields.SetUInt64(&config, &field, parse_number<uint64_t>(flag, text));
+    case Field::CPPTYPE_DOUBLE: return fields.SetDouble(&config, &field, parse_number<double>(flag, text));
+    case Field::CPPTYPE_BOOL:
+      require(lower_case(text) == "true" || lower_case(text) == "false", "{} takes true or false, not '{}'",
+              flag, text);
+      return fields.SetBool(&config, &field, lower_case(text) == "true");
+    default: return fields.SetString(&config, &field, text);
+  }
+}
+
+class FirstError final : public protobuf::io::ErrorCollector {
+ public:
+  void AddError(int line, int /*column*/, const std::string& message) override {
+    if (line_ < 0) std::tie(line_, message_) = std::pair(std::max(line, 0), message);
+  }
+
+  std::string describe(const std::string& file, std::string_view text) const {
+    for (int line = 0; line < line_; ++line) text.remove_prefix(text.find('\n') + 1);
+    return fmt::format("{}, line {}: {:.200}\n  {:.200}", file, line_ + 1, message_,
+                       text.substr(0, text.find_first_of("\r\n")));
+  }
+
+ private:
+  int line_ = -1;
+  std::string message_;
+};
+
+TrainConfig read_config(const std::string& file) {
+  std::string text = read_file(file, kMaxConfigBytes);
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  require(text.find('\0') == std::string::npos, "{} is not text in UTF-8; save it as that", file);
+  FirstError error;
+  protobuf::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  TrainConfig config;
+  const bool parsed = parser.ParseFromString(text, &config);
+  require(config.version() <= kConfigVersion,
+          "{} is version {}, from a newer Mantissa; this one reads up to {}", file, config.version(),
+          kConfigVersion);
+  if (!parsed) throw Error(error.describe(file, text));
+  return config;
+}
+
+}  // namespace
+
+std::vector<Flag> train_flags(TrainConfig& given) {
+  std::vector<Flag> flags;
+  for (const FieldHelp& row : kHelp) {
+    const Field& field = field_of(row);
+    std::string name = fmt::format("--{}", row.field);
+    std::ranges::replace(name, '_', '-');
+    flags.push_back(
+        {name, field.is_repeated() ? Flag::Takes::many : Flag::Takes::one, row.value_name,
+         field.has_default_value() ? fmt::format("{} (default: {})", row.help, text_of({}, field)) : row.help,
+         [&given, &field, name](const std::vector<std::string>& values) {
+           for (const std::string& value : values) set_field(given, field, name, value);
+         },
+         row.group});
+  }
+  return flags;
+}
+
+TrainConfig merged_config(const std::string& file, const TrainConfig& flags) {
+  TrainConfig config = file.empty() ? TrainConfig() : read_config(file);
+  std::vector<const Field*> given;
+  TrainConfig::GetReflection()->ListFields(flags, &given);
+  for (const Field* field : given) TrainConfig::GetReflection()->ClearField(&config, field);
+  config.MergeFrom(flags);
+  return config;
+}
+
+std::string config_to_repeat(TrainConfig config) {
+  config.set_version(kConfigVersion);
+  config.clear_out();
+  for (const FieldHelp& row : kHelp) {
+    const bool from_folder = config.has_init() && std::string_view(row.group) == kModel;
+    if (const Field& field = field_of(row); field.has_default_value() && !from_folder) {
+      set_field(config, field, row.field, text_of(config, field));
+    }
+  }
+  for (auto* paths : {config.mutable_data(), config.mutable_val_data()}) {
+    for (std::string& path : *paths) path = std::filesystem::absolute(path);
+  }
+  if (config.has_init()) config.set_init(std::filesystem::absolute(config.init()).native());
+  protobuf::TextFormat::Printer printer;
+  printer.SetUseUtf8StringEscaping(true);
+  std::string text;
+  printer.PrintToString(config, &text);
+  return text;
+}
+
+}  // namespace mantissa::cli

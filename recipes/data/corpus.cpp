@@ -1,0 +1,59 @@
+#include "recipes/data/corpus.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "recipes/data/token_file.h"
+
+namespace mantissa {
+namespace {
+
+// Checking this many ids before training takes a fraction of a second. Later ones are checked when read.
+constexpr int64_t kCheckedAtOnce = int64_t{1} << 28;
+
+std::string list_names(const std::vector<std::filesystem::path>& paths) {
+  if (paths.size() > 3) return fmt::format("{} and {} more files", paths[0], paths.size() - 1);
+  return fmt::format("{}", fmt::join(paths, ", "));
+}
+
+}  // namespace
+
+Corpus::Corpus(const std::vector<std::filesystem::path>& paths, const CorpusOptions& options)
+    : name_(list_names(paths)) {
+  require(!paths.empty(), "there is no data; name text or token files with --data");
+  std::shared_ptr<File> spool;
+  for (const std::filesystem::path& path : paths) {
+    require(options.allow_text || is_token_file(path),
+            "{} is text, but the model has a tokenizer.json, which this version cannot run; give it a .bin "
+            "token file",
+            path);
+    const auto& file = files_.emplace_back(std::make_shared<TokenFile>(path, options.vocab, spool));
+    file->check_first(kCheckedAtOnce - size_);
+    size_ += file->size();
+    ends_.push_back(size_);
+  }
+}
+
+Corpus Corpus::part(int64_t first, int64_t end, std::string_view which) const {
+  Corpus part = *this;
+  part.first_ += first;
+  part.size_ = end - first;
+  part.name_ = fmt::format("the {} of {}", which, name_);
+  return part;
+}
+
+void Corpus::read(int64_t first, std::span<int32_t> tokens) const {
+  require(first >= 0 && std::ssize(tokens) <= size_ - first, "{} tokens from {} are past the end of {}",
+          tokens.size(), first, name_);
+  first += first_;
+  for (auto file = std::ranges::upper_bound(ends_, first) - ends_.begin(); !tokens.empty(); ++file) {
+    const int64_t count = std::min(std::ssize(tokens), ends_[file] - first);
+    files_[file]->read(first - (ends_[file] - files_[file]->size()), tokens.first(count));
+    tokens = tokens.subspan(count);
+    first += count;
+  }
+}
+
+}  // namespace mantissa
