@@ -32,8 +32,9 @@ class Unclaimed {
     for (const auto& [name, tensor] : files.tensors()) {
       const std::string bare = without_prefixes(name);
       if (is_leftover_buffer(bare)) continue;
-      require(tensors_.emplace(bare, tensor).second, "{}: the tensors {} and {} stand for the same weights",
-              files.path(), tensors_.at(bare).name, name);
+      const auto [place, is_new] = tensors_.emplace(bare, tensor);
+      require(is_new, "{}: the tensors {} and {} stand for the same weights",
+              files.path(), place->second.name, name);
     }
   }
 

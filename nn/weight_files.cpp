@@ -32,8 +32,9 @@ WeightFiles::WeightFiles(const std::filesystem::path& folder) : path_(folder / k
 void WeightFiles::open(const std::filesystem::path& file) {
   const SafetensorsReader& reader = readers_.emplace_back(file);
   for (const StoredTensor& tensor : reader.tensors()) {
-    require(holders_.emplace(tensor.name, &reader).second, "the tensor {} is in both {} and {}", tensor.name,
-            holders_.at(tensor.name)->path(), file);
+    const auto [holder, is_new] = holders_.emplace(tensor.name, &reader);
+    require(is_new, "the tensor {} is in both {} and {}", tensor.name,
+            holder->second->path(), file);
     tensors_.emplace(tensor.name, tensor);
   }
 }
