@@ -1,0 +1,85 @@
+"""The peer: eager FP32 training of the same GPT-2, with fused attention and AdamW. Prints each step's ms."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+VOCAB = 256
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.attention_out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = (
+            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for part in self.qkv(self.attention_norm(x)).chunk(3, dim=-1)
+        )
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
+        result: Tensor = x + self.mlp(x)
+        return result
+
+
+class Gpt(nn.Module):
+    def __init__(self, layers: int, heads: int, width: int, context: int) -> None:
+        super().__init__()
+        self.tokens = nn.Parameter(torch.empty(VOCAB, width))
+        self.positions = nn.Parameter(torch.empty(context, width))
+        self.body = nn.Sequential(*(Block(width, heads) for _ in range(layers)), nn.LayerNorm(width))
+        for parameter in self.parameters():
+            if parameter.dim() == 2:
+                nn.init.normal_(parameter, std=0.02)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return functional.linear(self.body(functional.embedding(ids, self.tokens) + self.positions), self.tokens)
+
+
+def adamw(model: nn.Module) -> torch.optim.AdamW:
+    matrices = [p for p in model.parameters() if p.dim() >= 2]
+    vectors = [p for p in model.parameters() if p.dim() < 2]
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
+    return torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.99), fused=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    for name in ("layers", "heads", "width", "context", "batch", "steps", "threads"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    text = torch.frombuffer(bytearray(args.data.read_bytes()), dtype=torch.uint8)
+    model = Gpt(args.layers, args.heads, args.width, args.context)
+    optimizer = adamw(model)
+    step_ms = []
+    for step in range(1, args.steps + 1):
+        start = time.perf_counter()
+        optimizer.param_groups[0]["lr"] = optimizer.param_groups[1]["lr"] = 1e-3 * min(step / 100, 1)
+        firsts = torch.randint(len(text) - args.context, (args.batch, 1))
+        windows = text[firsts + torch.arange(args.context + 1)].long()
+        loss = functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        loss.item()
+        step_ms.append(1000 * (time.perf_counter() - start))
+    print(json.dumps({"version": torch.__version__, "step_ms": step_ms}))
+
+
+if __name__ == "__main__":
+    main()
