@@ -33,17 +33,35 @@ bool starts_as_gzip(const File& file) {
   return start == std::array<uint8_t, 3>{0x1F, 0x8B, Z_DEFLATED};
 }
 
-void unpack(const std::filesystem::path& path, File& spool) {
-  const std::unique_ptr<gzFile_s, decltype(&gzclose)> stream(gzopen(path.c_str(), "rbe"), gzclose);
-  require(stream != nullptr, "cannot open {}", path);
-  gzbuffer(stream.get(), kChunk / 8);
-  std::string chunk(kChunk, '\0');
-  for (int count = 0; (count = gzread(stream.get(), chunk.data(), kChunk)) > 0;) {
-    spool.append(std::string_view(chunk).substr(0, count));
-  }
+// With `inflate`, because `gzread` takes a damaged later member for trailing garbage and drops it silently.
+void unpack(const File& file, File& spool) {
+  z_stream stream{};
+  constexpr int kGzipWindow = MAX_WBITS + 16;
+  require(inflateInit2(&stream, kGzipWindow) == Z_OK, "out of memory while unpacking {}", file.path());
+  const std::unique_ptr<z_stream, decltype(&inflateEnd)> cleanup(&stream, inflateEnd);
+  std::vector<Bytef> packed(kChunk);
+  std::string text(kChunk, '\0');
   int status = Z_OK;
-  const char* reason = gzerror(stream.get(), &status);  // it starts with the path
-  require(status == Z_OK, "{}; the gzip file is truncated or damaged", reason);
+  for (int64_t offset = 0, size = file.size(); offset < size; offset += kChunk) {
+    stream.next_in = packed.data();
+    stream.avail_in = std::min(kChunk, size - offset);
+    file.read(offset, stream.avail_in, packed.data());
+    while (stream.avail_in > 0) {
+      if (status == Z_STREAM_END && *stream.next_in == 0) {  // padding after a member
+        ++stream.next_in;
+        --stream.avail_in;
+        continue;
+      }
+      if (status == Z_STREAM_END) inflateReset(&stream);
+      stream.next_out = reinterpret_cast<Bytef*>(text.data());
+      stream.avail_out = kChunk;
+      status = inflate(&stream, Z_NO_FLUSH);
+      require(status == Z_OK || status == Z_STREAM_END, "{} is a damaged gzip file: {}", file.path(),
+              stream.msg != nullptr ? stream.msg : zError(status));
+      spool.append(std::string_view(text).substr(0, kChunk - stream.avail_out));
+    }
+  }
+  require(status == Z_STREAM_END, "{} is a truncated gzip file", file.path());
 }
 
 template <class Stored>
@@ -73,7 +91,7 @@ TokenFile::TokenFile(std::filesystem::path path, int64_t vocab, std::shared_ptr<
     if (!spool) spool = std::make_shared<File>(std::filesystem::temp_directory_path(), File::Mode::scratch);
     spool_ = spool;
     start_ = spool->size();
-    unpack(path_, *spool);
+    unpack(file, *spool);
     bytes = spool->size() - start_;
   }
   size_ = bytes;
