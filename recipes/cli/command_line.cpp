@@ -6,28 +6,40 @@
 namespace mantissa::cli {
 namespace {
 
-// CLI11 would take "-inf" and "-.5" for short flags. A space in front makes them values, and is trimmed
-// later.
-std::string protect_negative_number(const std::string& argument) {
-  char* end = nullptr;
-  std::strtod(argument.c_str(), &end);
-  return argument.size() > 1 && argument[0] == '-' && *end == '\0' ? " " + argument : argument;
+// CLI11 takes "-inf" for a flag, "[a,b]" for a list, and whatever follows "--out=" for its value. With this
+// mark in front, it passes a value on as it was typed.
+constexpr char kLiteral = '\x1F';
+
+std::string marked(std::string argument) {
+  char* number_end = nullptr;
+  std::strtod(argument.c_str(), &number_end);
+  if (argument.starts_with('[') || *number_end == '\0') return kLiteral + argument;
+  const size_t equals = argument.find('=');
+  if (argument.starts_with("--") && equals != std::string::npos) argument.insert(equals + 1, 1, kLiteral);
+  return argument;
+}
+
+std::string unmarked(std::string text) {
+  std::erase(text, kLiteral);
+  return text;
 }
 
 void declare(const Flag& flag, CLI::App& command) {
-  CLI::Option* option = nullptr;
-  if (flag.takes == Flag::Takes::nothing) {
-    option = command.add_flag_callback(
-        flag.name, [&] { flag.receive({}); }, flag.help);
-  } else if (flag.takes == Flag::Takes::one) {
-    option = command.add_option_function<std::string>(
-        flag.name, [&](const std::string& value) { flag.receive({value}); }, flag.help);
-    if (option->nonpositional()) option->take_last();
-  } else {
-    option = command.add_option(
-        flag.name, [&](const CLI::results_t& values) { return flag.receive(values), true; }, flag.help);
-    option->expected(1, CLI::detail::expected_max_vector_size)->allow_extra_args();
-  }
+  const auto receive = [&](CLI::results_t values) {
+    for (std::string& value : values) {
+      require(!value.starts_with("--") && !unmarked(value).empty(), "{} needs a value: {}", flag.name,
+              flag.value_name);
+      value = unmarked(value);
+    }
+    flag.receive(values);
+    return true;
+  };
+  CLI::Option* option = flag.takes == Flag::Takes::nothing
+                            ? command.add_flag_callback(
+                                  flag.name, [&] { flag.receive({}); }, flag.help)
+                            : command.add_option(flag.name, receive, flag.help);
+  if (flag.takes == Flag::Takes::one && option->nonpositional()) option->take_last();
+  if (flag.takes == Flag::Takes::many) option->expected(1, -1)->allow_extra_args();
   option->group(flag.group)->option_text(flag.value_name);
 }
 
@@ -47,14 +59,14 @@ const Command* parse_command_line(const std::vector<Command>& commands, int argc
   if (argc > 1 && argv[1][0] != '-') row_named(commands, argv[1], "command");
 
   std::vector<std::string> last_first;
-  for (int i = argc - 1; i > 0; --i) last_first.push_back(protect_negative_number(argv[i]));
+  for (int i = argc - 1; i > 0; --i) last_first.push_back(marked(argv[i]));
   try {
     app.parse(last_first);
   } catch (const CLI::Success& request) {
     if (prints) app.exit(request);
     return nullptr;
   } catch (const CLI::ParseError& error) {
-    fail("{}; see --help", error.what());
+    fail("{}; see --help", unmarked(error.what()));
   }
   require(!app.get_subcommands().empty(), "name a command: {}; see --help", names_in(commands));
   return &row_named(commands, app.get_subcommands()[0]->get_name(), "command");

@@ -10,7 +10,7 @@ namespace mantissa::cli {
 
 template <class Number>
 Number parse_number(std::string_view flag, std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" +"), text.size()));
+  if (text.starts_with('+')) text.remove_prefix(1);
   Number number{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   require(error != std::errc::result_out_of_range, "{} {} is out of range", flag, text);
