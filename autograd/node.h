@@ -45,6 +45,16 @@ struct Node {
 std::vector<Var> record_many(Op op, std::vector<Tensor> results, const std::vector<Var>& inputs,
                              ManyBackward backward);
 
+// Hides any open tape, as evaluation must.
+class NoTape : Pinned {
+ public:
+  NoTape();
+  ~NoTape();
+
+ private:
+  std::vector<Node>* outer_;
+};
+
 // Whether a tape is in scope, even under `NoGrad`. That is what "training" means to dropout.
 bool is_training();
 

@@ -39,7 +39,8 @@ Var gelu_tanh(const Var& x);  // GPT-2's approximation
 Var softmax(const Var& x);
 
 // While a tape is in scope, zeroes each element with probability `rate` and scales up the others. In an
-// `Engine` the mask follows from the seed, the step and the element's place in the global batch.
+// `Engine` the mask follows from the seed, the step and the element's place in the global batch,
+// given that the leading axis of `x` runs over the samples.
 Var dropout(const Var& x, float rate);
 
 Var to(const Var& x, DType dtype);

@@ -7,8 +7,7 @@
 namespace mantissa {
 
 Noise Pass::noise_for(const Tensor& tensor, std::string_view name) const {
-  // A tensor that does not grow with the batch gets the same draws in every pass.
-  const int64_t per_sample = tensor.elements() % samples == 0 ? tensor.elements() / samples : 0;
+  const int64_t per_sample = tensor.elements() / samples;
   return {RandomStream::named(seed, name, step), first_sample * per_sample};
 }
 

@@ -54,6 +54,9 @@ void Tape::backward(const Var& result, const Tensor& seed) {
   for (; !nodes_.empty(); nodes_.pop_back()) run_backward(nodes_.back());
 }
 
+NoTape::NoTape() : outer_(std::exchange(open_tape, nullptr)) {}
+NoTape::~NoTape() { open_tape = outer_; }
+
 NoGrad::NoGrad() : outer_(std::exchange(gradients_off, true)) {}
 NoGrad::~NoGrad() { gradients_off = outer_; }
 

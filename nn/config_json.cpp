@@ -1,5 +1,6 @@
 #include "nn/config_json.h"
 
+#include <fmt/ranges.h>
 #include <fnmatch.h>
 
 #include <array>
@@ -38,6 +39,7 @@ constexpr std::array kHarmlessKeys{"_*",
                                    "use_cache",
                                    "initializer_range",
                                    "n_ctx",
+                                   "max_sequence_length",
                                    "n_special",
                                    "predict_special_tokens",
                                    "reorder_and_upcast_attn",
@@ -107,9 +109,8 @@ T needed(std::optional<T> value, std::string_view name) {
 
 void read_rope(ConfigKeys& keys, TransformerConfig& config) {
   std::optional<double> theta = keys.number({"rope_theta"});
-  for (const char* group : {"rope_scaling", "rope_parameters"}) {
-    std::optional<ConfigKeys> rope = keys.object(group);
-    if (!rope) continue;
+  const char* group = keys.rest().value("rope_scaling", Json()).empty() ? "rope_parameters" : "rope_scaling";
+  if (std::optional<ConfigKeys> rope = keys.object({"rope_scaling", "rope_parameters"}, group)) {
     if (const auto inner = rope->number({"rope_theta"})) {
       require(theta.value_or(*inner) == *inner, "rope_theta is both {} and, in {}, {}; keep one",
               theta.value_or(0), group, *inner);
@@ -139,7 +140,7 @@ TransformerConfig read_llama(ConfigKeys& keys) {
   config.kv_heads = keys.whole({"num_key_value_heads"});
   config.head_size = keys.whole({"head_dim"});
   config.width = keys.whole({"hidden_size"}).value_or(4096);
-  config.context = keys.whole({"max_position_embeddings", "max_sequence_length"}).value_or(2048);
+  config.context = keys.whole({"max_position_embeddings"}).value_or(2048);
   config.vocab = keys.whole({"vocab_size"}).value_or(32000);
   config.mlp_width = keys.whole({"intermediate_size"}).value_or(11008);
   config.norm_epsilon = static_cast<float>(keys.number({"rms_norm_eps"}).value_or(1e-6));
@@ -159,13 +160,15 @@ TransformerConfig read_llama(ConfigKeys& keys) {
 
 void refuse_unimplemented(ConfigKeys& keys, const TransformerConfig& config) {
   for (const char* name :
-       {"quantization_config", "auto_map", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv",
-        "layer_types", "num_local_experts", "rope_scaling", "rope_parameters"}) {
+       {"quantization_config", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv",
+        "transformers_weights", "per_layer_config", "num_local_experts", "rope_scaling", "rope_parameters"}) {
     keys.only(name, nullptr);
   }
   for (const char* name : {"add_cross_attention", "is_encoder_decoder", "alibi"}) keys.only(name, false);
   keys.only("is_causal", true);
-  keys.only("pruned_heads", Json::object());
+  for (const char* name : {"pruned_heads", "auto_map"}) keys.only(name, Json::object());
+  keys.only("layer_types", std::vector<std::string>(std::min(config.layers, TransformerConfig::kMaxLayers),
+                                                    "full_attention"));
   const bool slides = keys.flag({"use_sliding_window"}).value_or(true);
   const int64_t window = keys.whole({"sliding_window"}).value_or(config.context);
   require(!slides || window >= config.context, "sliding_window = {} is not implemented", window);
@@ -182,8 +185,8 @@ ParsedConfig parse(ConfigKeys keys) {
           "model_type '{}' is not implemented; only gpt2 and llama are", *type);
   ParsedConfig parsed{family == "llama" ? read_llama(keys) : read_gpt2(keys)};
   parsed.config.tied_head = keys.flag({"tie_word_embeddings"});
-  refuse_unimplemented(keys, parsed.config);
   parsed.config.validate();
+  refuse_unimplemented(keys, parsed.config);
 
   std::vector<std::string> rates;
   for (const char* name : {"embd_pdrop", "resid_pdrop", "attn_pdrop", "attention_dropout"})

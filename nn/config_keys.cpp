@@ -50,17 +50,17 @@ std::optional<std::string> ConfigKeys::text(Names names) {
   return as<std::string>(take(names, &Json::is_string, "text"));
 }
 
-std::optional<ConfigKeys> ConfigKeys::object(const char* name) {
-  Json value = take({name}, &Json::is_object, "an object");
+std::optional<ConfigKeys> ConfigKeys::object(Names names, std::string_view label) {
+  Json value = take(names, &Json::is_object, "an object");
   if (value.is_null()) return std::nullopt;
-  return ConfigKeys(std::move(value), fmt::format("{}{}.", prefix_, name));
+  return ConfigKeys(std::move(value), fmt::format("{}{}.", prefix_, label));
 }
 
 void ConfigKeys::only(const char* name, const Json& implemented) {
   const Json value = rest_.value(name, Json());
   rest_.erase(name);
-  require(value.is_null() || value == implemented, "{}{} = {:.80} is not implemented; only {} is", prefix_,
-          name, to_text(value), to_text(implemented));
+  require(value.is_null() || value == implemented, "{}{} = {:.80} is not implemented; only {:.80} is",
+          prefix_, name, to_text(value), to_text(implemented));
 }
 
 }  // namespace mantissa

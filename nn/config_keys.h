@@ -22,7 +22,7 @@ class ConfigKeys {
   std::optional<double> number(Names names);
   std::optional<bool> flag(Names names);
   std::optional<std::string> text(Names names);
-  std::optional<ConfigKeys> object(const char* name);
+  std::optional<ConfigKeys> object(Names names, std::string_view label);
 
   // An error unless the setting is absent or has the one value that is implemented.
   void only(const char* name, const Json& implemented);

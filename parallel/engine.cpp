@@ -4,6 +4,7 @@
 #include <cstring>
 #include <optional>
 
+#include "autograd/node.h"
 #include "autograd/pass.h"
 #include "autograd/precision_plan.h"
 #include "core/check.h"
@@ -79,7 +80,7 @@ class Engine::State {
   }
 
   Evaluation evaluate(const Batches& batches, const LossFunction& loss) {
-    const NoGrad no_gradients;
+    const NoTape not_training;
     begin_passes();
     std::array<double, 2> own{};
     std::string culprit;

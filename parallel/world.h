@@ -7,11 +7,11 @@
 
 namespace mantissa {
 
-// The processes of a job: all that `mpirun` or `srun` started, or this one alone. It also gives this rank
-// its share of the machine's threads, unless `set_thread_count` has chosen a number.
+// The processes of a job: all that `mpirun` started, or this one alone. It also gives this rank its share of
+// the machine's threads, unless `set_thread_count` or OMP_NUM_THREADS has chosen a number.
 //
-// MPI ends when the process exits with status 0. After any other exit the launcher stops the other ranks,
-// so a rank that fails need only print why and leave.
+// MPI ends when the process exits with status 0. After any other exit `mpirun` stops the other ranks, so a
+// rank that fails need only print why and leave.
 class World : Pinned {
  public:
   World();

@@ -41,6 +41,7 @@ class Matmul {
     const dnnl::memory::desc c({rows, columns}, DataType::f32, dnnl::memory::format_tag::ab);
     dnnl::primitive_attr attributes;
     attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);  // so that the allocator counts it
+    attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);        // whatever the environment says
 #if DNNL_VERSION_MAJOR >= 3
     const dnnl::matmul::primitive_desc plan(engine(), a, b, c, attributes);
 #else
