@@ -1,0 +1,161 @@
+#include <map>
+
+#include "autograd/ops.h"
+#include "autograd/pass.h"
+#include "autograd/precision_plan.h"
+#include "autograd/tape.h"
+#include "nn/layers.h"
+#include "tests/support/reference_formats.h"
+
+namespace mantissa::test {
+namespace {
+
+// What each preset promises, written out apart from its table.
+struct Promise {
+  std::string storage, input, weight, gradient;
+  bool ceil = false;
+};
+
+Promise promise_of(std::string_view preset) {
+  const std::map<std::string_view, Promise> promises{
+      {"fp32", {"fp32", "fp32", "fp32", "fp32"}},
+      {"tf32", {"fp32", "tf32", "tf32", "tf32"}},
+      {"bf16", {"bf16", "bf16", "bf16", "bf16"}},
+      {"fp16", {"fp16", "fp16", "fp16", "fp16"}},
+      {"fp8-delayed", {"bf16", "fp8", "fp8", "fp8-e5m2"}},
+      {"mxfp8", {"bf16", "mxfp8-e4m3", "mxfp8-e4m3", "mxfp8-e4m3", true}},
+      {"mxfp6", {"bf16", "mxfp6-e3m2", "mxfp6-e3m2", "mxfp6-e3m2"}},
+      {"mxfp4-mxfp6", {"bf16", "mxfp6-e3m2", "mxfp4", "mxfp6-e3m2"}}};
+  return promises.at(preset);
+}
+
+// One linear layer under a plan, as an engine would run it.
+struct PlannedLayer {
+  PlannedLayer(const Precision& precision, int64_t inputs, int64_t outputs)
+      : layer(nullptr, "layer", inputs, outputs), plan(precision, layer.parameters(), Device::cpu) {
+    layer.initialize();
+  }
+
+  // The result, the input's gradient and the weight's.
+  std::array<Tensor, 3> run(const Tensor& x, const Tensor& gradient, Pass pass = {.keeps_maxima = true}) {
+    pass.plan = &plan;
+    const PassScope scope(pass);
+    const Autocast autocast(plan.precision().compute);
+    plan.forget_weights();
+    layer.weight.gradient().zero();
+    Tape tape;
+    const Var input = Var::leaf(x);
+    const int64_t before = memory_use().bytes;
+    const Var out = layer(input);
+    bytes_after_forward = memory_use().bytes - before - out.value().bytes();
+    tape.backward(out, gradient);
+    return {out.value(), input.gradient(), layer.weight.gradient().clone()};
+  }
+
+  Linear layer;
+  PrecisionPlan plan;
+  int64_t bytes_after_forward = 0;
+};
+
+// `maxima` are those that the scales of the input and the gradient come from, if not their own.
+void expect_three_gemms(PlannedLayer& planned, const Tensor& x, const Tensor& gradient,
+                        std::array<double, 2> maxima = {}) {
+  const Promise promise = promise_of(planned.plan.precision().name);
+  const auto input = [&](const Matrix& m) {
+    return reference_cast(m, promise.input, {promise.ceil, maxima[0]});
+  };
+  const auto weight = [&](const Matrix& m) { return reference_cast(m, promise.weight, {promise.ceil}); };
+  const auto upstream = [&](const Matrix& m) {
+    return reference_cast(m, promise.gradient, {promise.ceil, maxima[1]});
+  };
+  const Matrix w = reference_cast(Matrix::of(planned.layer.weight.value()), promise.storage);
+  const auto [out, at_input, at_weight] = planned.run(x, gradient);
+  EXPECT_EQ(name_of(out.dtype()), promise.storage);
+  EXPECT_TRUE(close(out, dot_rows(input(Matrix::of(x)), weight(w)).values, tolerance_of(out.dtype())));
+  EXPECT_TRUE(close(at_input, dot_rows(upstream(Matrix::of(gradient)), weight(w.transposed())).values,
+                    tolerance_of(x.dtype())));
+  EXPECT_TRUE(
+      close(at_weight,
+            dot_rows(upstream(Matrix::of(gradient).transposed()), input(Matrix::of(x).transposed())).values,
+            tolerance_of(DType::fp32)));
+}
+
+class Preset : public testing::TestWithParam<std::string_view> {};
+
+INSTANTIATE_TEST_SUITE_P(Every, Preset, testing::ValuesIn(Precision::presets()),
+                         [](const auto& info) { return as_test_name(info.param); });
+
+TEST_P(Preset, RoundsTheOperandsOfAllThreeGemms) {
+  const Precision precision(GetParam());
+  PlannedLayer planned(precision, 712, 896);
+  for (const int64_t rows : {1, 7, 33}) {
+    SCOPED_TRACE(rows);
+    // An FP32 input gets an FP32 gradient, which shows that GEMM without the last rounding.
+    const DType input_dtype = rows == 7 ? DType::fp32 : precision.compute;
+    expect_three_gemms(planned, random_tensor({rows, 712}, 1, input_dtype),
+                       random_tensor({rows, 896}, 2, precision.compute));
+  }
+}
+
+TEST(DelayedScales, ComeFromEarlierStepsAndStayFrozenUntilTheCommit) {
+  PlannedLayer planned(Precision("fp8-delayed"), 40, 24);
+  const auto tensors = [](float size) {
+    return std::pair{random_tensor({9, 40}, 1, DType::bf16, size),
+                     random_tensor({9, 24}, 2, DType::bf16, size * 1e-6F)};
+  };
+  const auto maxima_of = [](const auto& pair) {
+    return std::array{largest_magnitude(doubles(pair.first)), largest_magnitude(doubles(pair.second))};
+  };
+  const Tensor no_loss_scale = Tensor::from_floats({2}, {1, 1});
+  const auto usual = tensors(1);
+  const auto large = tensors(3);
+  const auto small = tensors(0.3F);
+  planned.run(usual.first, usual.second);
+  planned.plan.scales().commit(no_loss_scale);
+  expect_three_gemms(planned, large.first, large.second, maxima_of(usual));
+  expect_three_gemms(planned, small.first, small.second, maxima_of(usual));
+  for (int64_t step = 0; step < ScaleTable::kHistorySteps; ++step)
+    planned.plan.scales().commit(no_loss_scale);
+  expect_three_gemms(planned, small.first, small.second, maxima_of(large));
+  planned.plan.scales().commit(no_loss_scale);
+  expect_three_gemms(planned, usual.first, usual.second, maxima_of(small));
+}
+
+TEST(Recipes, SaveTheInputPacked) {
+  const auto saved_bits_per_value = [](const char* preset) {
+    PlannedLayer planned(Precision(preset), 64, 1);
+    const Tensor x = random_tensor({4096, 64}, 1);
+    for (int warm = 0; warm < 3; ++warm) planned.run(x, Tensor::zeros({4096, 1}));
+    return 8.0 * static_cast<double>(planned.bytes_after_forward) / static_cast<double>(x.elements());
+  };
+  EXPECT_NEAR(saved_bits_per_value("fp16"), 16, 0.1);
+  EXPECT_NEAR(saved_bits_per_value("fp8-delayed"), 8, 0.1);
+  EXPECT_NEAR(saved_bits_per_value("mxfp4-mxfp6"), 6.25, 0.1);
+}
+
+TEST(Recipes, StochasticRoundingIsUnbiasedAndIgnoresTheSplit) {
+  Precision precision("fp32");
+  precision.recipe.forward.left = {format_named("e2m1"), Rounding::stochastic};
+  PlannedLayer planned(precision, 1000, 1);
+  planned.layer.weight.assign(constant(1));
+  const Tensor x = (Var(Tensor::zeros({4, 1000})) + 2.25F).value();
+  const Tensor whole = planned.run(x, Tensor::zeros({4, 1}), {.step = 5, .samples = 4})[0];
+  EXPECT_TRUE(close(whole, Doubles(4, 2250), 0.025));
+  EXPECT_TRUE(same_bits(planned.run(x.slice(3, 1), Tensor::zeros({1, 1}), {.step = 5, .first_sample = 3})[0],
+                        whole.slice(3, 1)));
+  EXPECT_FALSE(same_bits(planned.run(x, Tensor::zeros({4, 1}), {.step = 6, .samples = 4})[0], whole));
+}
+
+TEST(Recipes, AnExcludedLayerTakesTheFallback) {
+  Precision precision("mxfp4-mxfp6");
+  precision.exclude = {"la*"};
+  const Tensor x = random_tensor({3, 40}, 1, DType::bf16);
+  const Tensor gradient = random_tensor({3, 8}, 2, DType::bf16);
+  EXPECT_TRUE(same_bits(PlannedLayer(precision, 40, 8).run(x, gradient)[2],
+                        PlannedLayer(Precision("bf16"), 40, 8).run(x, gradient)[2]));
+  precision.exclude = {"lair"};
+  EXPECT_TRUE(fails_with({"lair", "no linear layer"}, [&] { PlannedLayer(precision, 40, 8); }));
+}
+
+}  // namespace
+}  // namespace mantissa::test

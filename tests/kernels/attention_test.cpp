@@ -1,0 +1,117 @@
+#include "kernels/attention.h"
+
+#include <cmath>
+
+#include "kernels/layout.h"
+#include "tests/support/expectations.h"
+#include "tests/support/instruction_sets.h"
+
+namespace mantissa::test {
+namespace {
+
+MANTISSA_KERNEL_SUITE(Attention);
+
+// The textbook formulas, one query at a time.
+struct PlainAttention {
+  PlainAttention(const Tensor& input, const Tensor& gradient, const Heads& heads, bool causal)
+      : qkv(doubles(input)), upstream(doubles(gradient)), values(upstream.size()), at_qkv(qkv.size()) {
+    const int64_t tokens = input.shape()[1];
+    for (int64_t row = 0; row < input.rows(); ++row) {
+      for (int64_t head = 0; head < heads.queries; ++head) {
+        attend(heads, row, head, row - row % tokens, causal ? row % tokens + 1 : tokens);
+      }
+    }
+  }
+
+  void attend(const Heads& heads, int64_t row, int64_t head, int64_t first_row, int64_t seen) {
+    const double scale = 1 / std::sqrt(heads.size);
+    const int64_t query = row * heads.columns() + head * heads.size;
+    const int64_t out = row * heads.query_columns() + head * heads.size;
+    const auto key = [&](int64_t j) {
+      return (first_row + j) * heads.columns() + heads.query_columns() +
+             head * heads.keys / heads.queries * heads.size;
+    };
+    const auto value = [&](int64_t j) { return key(j) + heads.key_columns(); };
+    Doubles weights(seen);
+    Doubles at_weights(seen);
+    double total = 0;
+    double expected = 0;
+    for (int64_t j = 0; j < seen; ++j) {
+      for (int64_t i = 0; i < heads.size; ++i) {
+        weights[j] += qkv[query + i] * qkv[key(j) + i] * scale;
+        at_weights[j] += upstream[out + i] * qkv[value(j) + i];
+      }
+      total += weights[j] = std::exp(weights[j]);
+      expected += weights[j] * at_weights[j];
+    }
+    for (int64_t j = 0; j < seen; ++j) {
+      const double weight = weights[j] / total;
+      const double at_score = weight * (at_weights[j] - expected / total) * scale;
+      for (int64_t i = 0; i < heads.size; ++i) {
+        values[out + i] += weight * qkv[value(j) + i];
+        at_qkv[value(j) + i] += weight * upstream[out + i];
+        at_qkv[query + i] += at_score * qkv[key(j) + i];
+        at_qkv[key(j) + i] += at_score * qkv[query + i];
+      }
+    }
+  }
+
+  Doubles qkv, upstream, values, at_qkv;
+};
+
+TEST_P(Attention, MatchesTheTextbookForwardAndBackward) {
+  for (const auto& [heads, tokens] :
+       {std::pair{Heads{1, 1, 1}, 1}, {Heads{4, 2, 6}, 7}, {Heads{3, 1, 32}, 33}, {Heads{2, 2, 80}, 130}}) {
+    for (const auto& [causal, dtype] :
+         {std::pair{true, DType::fp32}, {false, DType::fp32}, {true, DType::bf16}, {true, DType::fp16}}) {
+      SCOPED_TRACE(testing::Message() << tokens << " tokens, " << name_of(dtype) << ", causal " << causal);
+      const Tensor qkv = random_tensor({2, tokens, heads.columns()}, 1, dtype);
+      const Tensor gradient = random_tensor({2, tokens, heads.query_columns()}, 2, dtype);
+      const PlainAttention expected(qkv, gradient, heads, causal);
+      const auto out = kernels::attention(qkv, {heads, causal});
+      EXPECT_TRUE(close(out.values, expected.values, tolerance_of(dtype)));
+      EXPECT_TRUE(close(kernels::attention_backward(qkv, out.log_weights, gradient, {heads, causal}),
+                        expected.at_qkv, tolerance_of(dtype)));
+    }
+  }
+}
+
+TEST_P(Attention, HugeScoresDoNotOverflow) {
+  const Tensor qkv = Tensor::from_floats({1, 2, 3}, {100, 100, 5, 100, 200, 7});
+  EXPECT_EQ(doubles(kernels::attention(qkv, {Heads{1, 1, 1}}).values), (Doubles{5, 7}));
+}
+
+TEST_P(Attention, ACacheContinuesASequence) {
+  const Heads heads{4, 2, 8};
+  const Tensor qkv = random_tensor({2, 45, heads.columns()}, 1);
+  const Tensor cache = Tensor::zeros({2, 50, 2 * heads.key_columns()});
+  const Tensor values = Tensor::empty({2, 45, heads.query_columns()});
+  for (const auto& [first, count] : {std::pair{0, 5}, {5, 1}, {6, 39}}) {
+    const Tensor part = Tensor::empty(qkv.shape().with(1, count));
+    kernels::copy_along(1, count, qkv, first, part, 0);
+    kernels::copy_along(1, count, kernels::attention(part, {heads, true, cache, first}).values, 0, values,
+                        first);
+  }
+  EXPECT_TRUE(close(values, PlainAttention(qkv, values, heads, true).values, tolerance_of(DType::fp32)));
+}
+
+TEST_P(Attention, RotationTurnsQueriesAndKeysButNotValues) {
+  const Heads heads{2, 1, 38};
+  const Tensor qkv = random_tensor({2, 3, heads.columns()}, 1);
+  const Tensor turns = random_tensor({3, heads.size}, 2);
+  const Doubles x = doubles(qkv);
+  Doubles expected = x;
+  for (int64_t row = 0; row < 6; ++row) {
+    for (int64_t pair = 0; pair < int64_t{3} * 19; ++pair) {
+      const int64_t at = row * heads.columns() + pair / 19 * 38 + pair % 19;
+      const double cosine = turns.floats()[row % 3 * 38 + pair % 19];
+      const double sine = turns.floats()[row % 3 * 38 + 19 + pair % 19];
+      expected[at] = x[at] * cosine - x[at + 19] * sine;
+      expected[at + 19] = x[at + 19] * cosine + x[at] * sine;
+    }
+  }
+  EXPECT_TRUE(close(kernels::rotate(qkv, heads, turns, false), expected, 1e-6));
+}
+
+}  // namespace
+}  // namespace mantissa::test

@@ -1,0 +1,158 @@
+#include "kernels/quantize.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/scale_rules.h"
+#include "kernels/elementwise.h"
+#include "kernels/layout.h"
+#include "tests/support/instruction_sets.h"
+#include "tests/support/reference_formats.h"
+
+namespace mantissa::test {
+namespace {
+
+using kernels::dequantize;
+using kernels::quantize;
+
+MANTISSA_KERNEL_SUITE(Quantize);
+
+Tensor row_of(const std::vector<float>& values) {
+  return Tensor::from_floats({1, std::ssize(values)}, values);
+}
+
+std::vector<float> values_and_midpoints(const Doubles& values) {
+  std::vector<float> points;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double next = i + 1 < values.size() ? values[i + 1] : 2 * values[i] - values[i - 1];
+    const auto middle = static_cast<float>((values[i] + next) / 2);
+    for (const float x : {static_cast<float>(values[i]), std::nextafter(middle, -INFINITY), middle,
+                          std::nextafter(middle, INFINITY)}) {
+      points.insert(points.end(), {x, -x});
+    }
+  }
+  return points;
+}
+
+// Rows of very different sizes, so that every block has its own scale.
+Tensor varied(const Shape& shape, DType dtype) {
+  const Tensor x = random_tensor(shape, 5);
+  for (int64_t i = 0; i < x.elements(); ++i)
+    x.floats()[i] *= std::exp2(static_cast<float>(i / 24 * 7 % 11) - 6);
+  return kernels::converted(x, dtype);
+}
+
+TEST_P(Quantize, EveryValueAndMidpointOfEveryElementMatchesTheReference) {
+  for (const std::string name :
+       {"tf32", "bf16", "fp16", "e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "int8", "int4", "mxint8", "nf4"}) {
+    const ReferenceElement& reference = ReferenceElement::named(name);
+    const std::vector<float> points = values_and_midpoints(reference.values());
+    Doubles expected;
+    for (const float x : points) expected.push_back(reference.round(x));
+    EXPECT_TRUE(
+        close(dequantize(quantize(row_of(points), {.element = format_named(name).element})), expected, 0))
+        << name;
+    if (name != "bf16" && name != "fp16") continue;
+    EXPECT_TRUE(
+        close(kernels::converted(row_of(points), name == "bf16" ? DType::bf16 : DType::fp16), expected, 0))
+        << name;
+  }
+}
+
+TEST_P(Quantize, EveryFormatMatchesTheReferenceInBothOrientations) {
+  for (auto [name, spec] : known_formats()) {
+    for (const Shape& shape : {Shape{1, 1}, Shape{7, 33}, Shape{70, 300}}) {
+      for (const bool ceil : {false, true}) {
+        spec.scale_rule = ceil ? ScaleRule::ceil : ScaleRule::floor;
+        const Tensor x = varied(shape, ceil ? DType::bf16 : DType::fp32);
+        const Matrix expected = reference_cast(Matrix::of(x), std::string(name), {.ceil = ceil});
+        EXPECT_TRUE(close(dequantize(quantize(x, spec)), expected.values, 0))
+            << name << " " << to_string(shape);
+        EXPECT_TRUE(close(dequantize(quantize(kernels::transpose(x, 0, 1), spec.transposed())),
+                          expected.transposed().values, 0))
+            << name << " down the columns of " << to_string(shape);
+      }
+    }
+  }
+}
+
+TEST_P(Quantize, ASquareBlockSharesOneScale) {
+  QuantSpec spec = format_named("mxfp4");
+  spec.block = {2, 2};
+  const Tensor x = Tensor::from_floats({3, 3}, {48, 1, 1, 7, 3, 0.25F, 0.75F, 0.1F, 12});
+  EXPECT_EQ(doubles(dequantize(quantize(x, spec))), (Doubles{48, 0, 1, 8, 4, 0.25, 0.75, 0.125, 12}));
+}
+
+TEST_P(Quantize, FloorClipsWhereCeilDoesNot) {
+  QuantSpec spec = format_named("mxfp8-e4m3");
+  EXPECT_EQ(dequantize(quantize(row_of({957}), spec)).item(), 896);
+  spec.scale_rule = ScaleRule::ceil;
+  EXPECT_EQ(dequantize(quantize(row_of({957}), spec)).item(), 960);
+}
+
+TEST_P(Quantize, CodesArePackedFromTheLowBitsUp) {
+  const QuantizedTensor fp4 = quantize(row_of({0.5, -6, 3}), format_named("e2m1"));
+  EXPECT_EQ(fp4.codes.data<uint16_t>()[0], 0x05F1);
+  const QuantizedTensor fp6 = quantize(row_of({0.0625, 28, -0.125, 1}), format_named("e3m2"));
+  EXPECT_EQ(fp6.codes.data<uint32_t>()[0], 1U | 31U << 6 | 34U << 12 | 12U << 18);
+  EXPECT_EQ(quantize(random_tensor({10, 64}, 1), format_named("mxfp6-e2m3")).bytes(), 10 * (48 + 2));
+}
+
+TEST_P(Quantize, StochasticCodesAreThoseOfTheScalarCodecWhateverTheSplit) {
+  const Tensor x = random_tensor({9, 1001}, 3, DType::fp32, 2);
+  const RandomStream stream = RandomStream::named(4, "noise", 2);
+  for (const auto& [name, scaled] : known_formats()) {
+    if (name == "fp32") continue;
+    const ElementFormat& element = scaled.element;
+    Doubles expected;
+    for (int64_t i = int64_t{2} * 1001; i < x.elements(); ++i) {
+      expected.push_back(
+          decode(element, encode(element, x.floats()[i], Rounding::stochastic, stream.noise(i))));
+    }
+    const kernels::QuantizeOptions options{.rounding = Rounding::stochastic,
+                                           .noise = {stream, int64_t{2} * 1001}};
+    EXPECT_TRUE(close(dequantize(quantize(x.slice(2, 7), {.element = element}, options)), expected, 0))
+        << name;
+  }
+}
+
+TEST_P(Quantize, FiniteInputStaysFiniteAndOtherInputRaisesTheFlag) {
+  for (auto [name, spec] : known_formats()) {
+    if (!spec.element.packed()) continue;
+    for (const float amax : {1e-37F, 1e-44F, 0.0F, INFINITY, NAN, 0.01F, kLargestFloat}) {
+      for (const ScaleRule rule : {ScaleRule::floor, ScaleRule::ceil}) {
+        spec.scale_rule = rule;
+        std::vector<float> values(200, 0);
+        values[1] = -amax;
+        values[2] = amax / 3;
+        const Tensor flag = Tensor::zeros({1}, DType::int32);
+        const Tensor decoded = dequantize(quantize(row_of(values), spec, {.non_finite = flag}));
+        EXPECT_EQ(flag.ints()[0], std::isfinite(amax) ? 0 : 1) << name << " " << amax;
+        EXPECT_TRUE(!std::isfinite(amax) || std::ranges::all_of(decoded.floats(), is_finite))
+            << name << " " << amax;
+        EXPECT_TRUE(!std::isfinite(amax) || decoded.floats()[199] == 0) << name << " " << amax;
+      }
+    }
+  }
+}
+
+TEST_P(Quantize, DelayedScalesFollowTheHistoryAndIgnoreNonFiniteMaxima) {
+  const kernels::DelayedScales scales{Tensor::zeros({2}, DType::int32), Tensor::zeros({2, 3}),
+                                      Tensor::from_floats({2}, {448, 448}), Tensor::from_ints({2}, {0, 1}),
+                                      Tensor::from_floats({2}, {1, 1})};
+  int64_t step = 0;
+  const auto multipliers_after = [&](float amax, float used_loss_scale, float next_loss_scale) {
+    for (int32_t& bits : scales.observed.ints()) bits = static_cast<int32_t>(magnitude_bits(amax));
+    kernels::commit_scales(scales, step++ % 3, Tensor::from_floats({2}, {used_loss_scale, next_loss_scale}));
+    return doubles(scales.multipliers);
+  };
+  EXPECT_EQ(multipliers_after(0, 1, 1), (Doubles{1, 1}));
+  EXPECT_EQ(multipliers_after(1e-37F, 1, 1), (Doubles{kLargestFloat, kLargestFloat}));
+  EXPECT_EQ(multipliers_after(8, 4, 2), (Doubles{56, 112}));
+  EXPECT_EQ(multipliers_after(INFINITY, 2, 1), (Doubles{56, 224}));
+  EXPECT_EQ(multipliers_after(NAN, 1, 1), (Doubles{56, 224}));
+  EXPECT_EQ(multipliers_after(1, 1, 1), (Doubles{448, 448}));
+}
+
+}  // namespace
+}  // namespace mantissa::test

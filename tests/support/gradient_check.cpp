@@ -1,0 +1,70 @@
+#include "tests/support/gradient_check.h"
+
+#include <numeric>
+
+#include "autograd/pass.h"
+#include "autograd/tape.h"
+
+namespace mantissa::test {
+namespace {
+
+constexpr float kStep = 0x1p-8F;
+constexpr double kTolerance = 3e-3;  // FP32's rounding, over that step
+
+Doubles differences(const Tensor& values, const std::function<double()>& objective) {
+  Doubles slopes;
+  for (float& value : values.floats()) {
+    const float middle = value;
+    const auto rise = [&](float step) {
+      value = middle + step;
+      const double above = objective();
+      value = middle - step;
+      return above - objective();
+    };
+    slopes.push_back((8 * rise(kStep) - rise(2 * kStep)) / (12 * kStep));
+    value = middle;
+  }
+  return slopes;
+}
+
+}  // namespace
+
+testing::AssertionResult gradients_match(const std::vector<Tensor>& inputs, const VarFunction& function,
+                                         Module* module) {
+  std::vector<Var> leaves(inputs.size());
+  std::transform(inputs.begin(), inputs.end(), leaves.begin(), Var::leaf);
+  const auto run = [&] {
+    const PassScope same_masks_every_time({});
+    return function(leaves);
+  };
+  Tape tape;
+  const Var result = run();
+  const Doubles weights = doubles(random_tensor(result.shape(), 99));
+  tape.backward(result, random_tensor(result.shape(), 99));
+
+  std::vector<std::tuple<std::string, Tensor, Tensor>> checks;
+  checks.reserve(leaves.size());
+  for (const Var& leaf : leaves)
+    checks.emplace_back("input " + std::to_string(checks.size()), leaf.value(), leaf.gradient());
+  for (Parameter* parameter : module != nullptr ? module->parameters() : std::vector<Parameter*>()) {
+    checks.emplace_back(parameter->name(), parameter->value(), parameter->gradient());
+  }
+  const NoGrad no_gradients;
+  const auto objective = [&] {
+    return std::inner_product(weights.begin(), weights.end(), doubles(run().value()).begin(), 0.0);
+  };
+  for (const auto& [name, values, gradient] : checks) {
+    if (auto outcome = close(gradient, differences(values, objective), kTolerance); !outcome)
+      return outcome << " in " << name;
+  }
+  return testing::AssertionSuccess();
+}
+
+void randomize(Module& module, float deviation) {
+  module.initialize();
+  for (unsigned seed = 0; Parameter * parameter : module.parameters()) {
+    parameter->assign(copy_of(random_tensor(parameter->shape(), ++seed, DType::fp32, deviation)));
+  }
+}
+
+}  // namespace mantissa::test

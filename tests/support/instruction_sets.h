@@ -1,0 +1,28 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace mantissa::test {
+
+// Runs a test on each instruction set that the kernels were compiled for, and skips those the processor
+// lacks.
+class OnEachInstructionSet : public testing::TestWithParam<int64_t> {
+ public:
+  static std::vector<int64_t> all();
+  static std::string name(const testing::TestParamInfo<int64_t>& info);
+
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+};
+
+}  // namespace mantissa::test
+
+#define MANTISSA_KERNEL_SUITE(Suite)                                                   \
+  class Suite : public OnEachInstructionSet {};                                        \
+  INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::ValuesIn(OnEachInstructionSet::all()), \
+                           OnEachInstructionSet::name)

@@ -1,0 +1,170 @@
+#include "tests/support/reference_formats.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+namespace mantissa::test {
+namespace {
+
+// Rounds each block of a row with `round_block(block, amax)`.
+Matrix by_blocks(Matrix x, int64_t size, const std::function<void(std::span<double>, float)>& round_block) {
+  for (int64_t row = 0; row < x.rows; ++row) {
+    for (int64_t first = 0; first < x.columns; first += size) {
+      const auto block =
+          std::span(x.values).subspan(row * x.columns + first, std::min(size, x.columns - first));
+      round_block(block, static_cast<float>(largest_magnitude({block.begin(), block.end()})));
+    }
+  }
+  return x;
+}
+
+// OCP MX 1.0, section 6.3, and the round-up rule.
+Matrix microscaled(const Matrix& x, const ReferenceElement& element, bool ceil) {
+  return by_blocks(x, 32, [&](std::span<double> block, float amax) {
+    if (amax == 0) return;
+    const double exponent =
+        ceil ? std::ceil(std::log2(amax / element.max())) : std::ilogb(amax) - std::ilogb(element.max());
+    const double scale = std::exp2(std::clamp(exponent, -127.0, 127.0));
+    for (double& value : block) value = element.round(value / scale) * scale;
+  });
+}
+
+// These scales are no powers of two, so the FP32 arithmetic of the published recipes is part of the format.
+void scale_and_round(std::span<double> block, const ReferenceElement& element, float multiplier,
+                     float scale) {
+  for (double& value : block)
+    value = static_cast<float>(element.round(static_cast<float>(value) * multiplier)) * scale;
+}
+
+Matrix grouped(const Matrix& x, const ReferenceElement& element, int64_t size, float top) {
+  return by_blocks(x, size, [&](std::span<double> block, float amax) {
+    if (amax > 0) scale_and_round(block, element, 1 / (amax / top), amax / top);
+  });
+}
+
+Matrix nvfp4(const Matrix& x, float tensor_amax) {
+  const float multiplier = 448 * 6 / tensor_amax;
+  return by_blocks(x, 16, [&](std::span<double> block, float amax) {
+    const auto scale = static_cast<float>(ReferenceElement::named("e4m3").round(amax * (multiplier / 6)));
+    scale_and_round(block, ReferenceElement::named("e2m1"), scale == 0 ? 0 : 1 / (scale * (1 / multiplier)),
+                    scale);
+    for (double& value : block) value = static_cast<float>(value) * (1 / multiplier);
+  });
+}
+
+}  // namespace
+
+const ReferenceElement& ReferenceElement::named(const std::string& name) {
+  static std::map<std::string, ReferenceElement> made;
+  if (!made.contains(name)) made.emplace(name, ReferenceElement(name));
+  return made.at(name);
+}
+
+ReferenceElement::ReferenceElement(const std::string& name) {
+  const std::map<std::string, std::tuple<int, int, double>> minifloats{
+      {"tf32", {8, 10, 0x1.FFCp127}}, {"bf16", {8, 7, 0x1.FEp127}}, {"fp16", {5, 10, 65504}},
+      {"e4m3", {4, 3, 448}},          {"e5m2", {5, 2, 57344}},      {"e3m2", {3, 2, 28}},
+      {"e2m3", {2, 3, 7.5}},          {"e2m1", {2, 1, 6}}};
+  if (minifloats.contains(name)) {
+    const auto [exponent_bits, mantissa_bits, max] = minifloats.at(name);
+    list_minifloat(exponent_bits, mantissa_bits, max);
+    return;
+  }
+  sign_and_magnitude_ = false;
+  if (name == "nf4") {  // QLoRA, appendix E
+    values_ = {-1.0,
+               -0.6961928009986877,
+               -0.5250730514526367,
+               -0.39491748809814453,
+               -0.28444138169288635,
+               -0.18477343022823334,
+               -0.09105003625154495,
+               0.0,
+               0.07958029955625534,
+               0.16093020141124725,
+               0.24611230194568634,
+               0.33791524171829224,
+               0.44070982933044434,
+               0.5626170039176941,
+               0.7229568362236023,
+               1.0};
+    return;
+  }
+  const std::map<std::string, std::tuple<int, int, double>> integers{
+      {"int4", {-8, 7, 1}}, {"int8", {-128, 127, 1}}, {"mxint8", {-127, 127, 1.0 / 64}}};
+  const auto [lowest, highest, step] = integers.at(name);
+  for (int code = lowest; code <= highest; ++code) values_.push_back(code * step);
+  parity_ = -lowest % 2;
+}
+
+void ReferenceElement::list_minifloat(int exponent_bits, int mantissa_bits, double max) {
+  const int bias = (1 << (exponent_bits - 1)) - 1;
+  for (int code = 0; values_.empty() || values_.back() < max; ++code) {
+    const int exponent = code / (1 << mantissa_bits);
+    const double fraction = std::ldexp(code % (1 << mantissa_bits), -mantissa_bits);
+    values_.push_back(exponent == 0 ? std::ldexp(fraction, 1 - bias)
+                                    : std::ldexp(1 + fraction, exponent - bias));
+  }
+  if (exponent_bits + mantissa_bits >= 8) overflows_at_ = std::ldexp(1, bias + 1);
+}
+
+double ReferenceElement::round(double x) const {
+  const double sign = sign_and_magnitude_ ? std::copysign(1, x) : 1;
+  x *= sign;
+  const auto above = std::ranges::lower_bound(values_, x);
+  if (above == values_.begin()) return sign * *above;
+  if (above == values_.end())
+    return sign * (overflows_at_ > 0 && x >= (max() + overflows_at_) / 2 ? INFINITY : max());
+  const double middle = (above[-1] + *above) / 2;
+  const bool above_is_even = (above - values_.begin() + parity_) % 2 == 0;
+  return sign * (x > middle || (x == middle && above_is_even) ? *above : above[-1]);
+}
+
+Matrix Matrix::transposed() const {
+  Matrix turned{columns, rows, {}};
+  for (int64_t i = 0; i < rows * columns; ++i) turned.values.push_back(at(i % rows, i / rows));
+  return turned;
+}
+
+Matrix dot_rows(const Matrix& a, const Matrix& b) {
+  Matrix product{a.rows, b.rows, Doubles(a.rows * b.rows)};
+  for (int64_t i = 0; i < a.rows * b.rows; ++i) {
+    const double* left = &a.values[i / b.rows * a.columns];
+    const double* right = &b.values[i % b.rows * a.columns];
+    double sum = 0;
+    for (int64_t k = 0; k < a.columns; ++k) sum += left[k] * right[k];
+    product.values[i] = sum;
+  }
+  return product;
+}
+
+Matrix reference_cast(const Matrix& x, const std::string& format, const ReferenceOptions& options) {
+  const auto amax = static_cast<float>(options.amax > 0 ? options.amax : largest_magnitude(x.values));
+  if (format == "fp32") return x;
+  if (format == "nvfp4") return nvfp4(x, amax);
+  if (format == "mxfp4") return microscaled(x, ReferenceElement::named("e2m1"), options.ceil);
+  if (format.starts_with("mx")) {
+    return microscaled(x, ReferenceElement::named(format == "mxint8" ? format : format.substr(6)),
+                       options.ceil);
+  }
+  if (format == "int8") return grouped(x, ReferenceElement::named(format), x.columns, 127.5);
+  if (format == "int4") return grouped(x, ReferenceElement::named(format), 128, 7.5);
+  if (format == "nf4") return grouped(x, ReferenceElement::named(format), 64, 1);
+  const bool scaled = format.starts_with("fp8");
+  const ReferenceElement& element = ReferenceElement::named(!scaled           ? format
+                                                            : format == "fp8" ? "e4m3"
+                                                                              : "e5m2");
+  const float multiplier = scaled ? static_cast<float>(element.max()) / amax : 1;
+  Matrix rounded = x;
+  scale_and_round(rounded.values, element, multiplier, 1 / multiplier);
+  return rounded;
+}
+
+double largest_magnitude(const Doubles& values) {
+  double largest = 0;
+  for (const double value : values) largest = std::max(largest, std::abs(value));
+  return largest;
+}
+
+}  // namespace mantissa::test
