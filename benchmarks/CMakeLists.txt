@@ -1,0 +1,4 @@
+find_package(benchmark REQUIRED)
+
+add_executable(mantissa_benchmarks kernels.cpp)
+target_link_libraries(mantissa_benchmarks PRIVATE mantissa_library mantissa_internal benchmark::benchmark)
