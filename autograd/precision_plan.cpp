@@ -76,10 +76,9 @@ void PrecisionPlan::forget_weights() {
 
 std::vector<std::string> PrecisionPlan::describe() const {
   const auto line = [&](std::string_view name, const GemmSpec& gemm) {
-    const std::string operands =
-        gemm.left == gemm.right
-            ? in_words(gemm.left)
-            : fmt::format("[{}] by [{}]", in_words(gemm.left), in_words(gemm.right));
+    const std::string operands = gemm.left == gemm.right
+                                     ? in_words(gemm.left)
+                                     : fmt::format("[{}] by [{}]", in_words(gemm.left), in_words(gemm.right));
     return fmt::format("{}: {}; {}", name, operands,
                        kernels::gemm_path(gemm.left.format, gemm.right.format, device_));
   };

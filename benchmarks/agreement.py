@@ -68,7 +68,14 @@ def check_training(family: str, folder: Path) -> None:
     text = folder / "window.txt"
     text.write_bytes(bytes(window.tolist()))
     ours = train(
-        2, init=folder / "start", data=text, val_data=text, precision="fp32", steps=STEPS, warmup=WARMUP, out=folder / "run"
+        2,
+        init=folder / "start",
+        data=text,
+        val_data=text,
+        precision="fp32",
+        steps=STEPS,
+        warmup=WARMUP,
+        out=folder / "run",
     )
 
     optimizer = adamw(model)

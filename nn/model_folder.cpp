@@ -33,8 +33,8 @@ class Unclaimed {
       const std::string bare = without_prefixes(name);
       if (is_leftover_buffer(bare)) continue;
       const auto [place, is_new] = tensors_.emplace(bare, tensor);
-      require(is_new, "{}: the tensors {} and {} stand for the same weights",
-              files.path(), place->second.name, name);
+      require(is_new, "{}: the tensors {} and {} stand for the same weights", files.path(),
+              place->second.name, name);
     }
   }
 

@@ -33,8 +33,7 @@ void WeightFiles::open(const std::filesystem::path& file) {
   const SafetensorsReader& reader = readers_.emplace_back(file);
   for (const StoredTensor& tensor : reader.tensors()) {
     const auto [holder, is_new] = holders_.emplace(tensor.name, &reader);
-    require(is_new, "the tensor {} is in both {} and {}", tensor.name,
-            holder->second->path(), file);
+    require(is_new, "the tensor {} is in both {} and {}", tensor.name, holder->second->path(), file);
     tensors_.emplace(tensor.name, tensor);
   }
 }
