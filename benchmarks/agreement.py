@@ -9,10 +9,11 @@ import ml_dtypes
 import numpy as np
 import torch
 import transformers
-from pytorch_step import adamw
-from runs import MANTISSA, run, train
 from safetensors.numpy import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pytorch_step import adamw
+from runs import MANTISSA, run, train
 
 STEPS, WARMUP, CONTEXT = 12, 3, 64
 LLAMA3_ROPE = {
