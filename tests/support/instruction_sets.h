@@ -22,7 +22,9 @@ class OnEachInstructionSet : public testing::TestWithParam<int64_t> {
 
 }  // namespace mantissa::test
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class
 #define MANTISSA_KERNEL_SUITE(Suite)                                                   \
   class Suite : public OnEachInstructionSet {};                                        \
   INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::ValuesIn(OnEachInstructionSet::all()), \
                            OnEachInstructionSet::name)
+// NOLINTEND(bugprone-macro-parentheses)
