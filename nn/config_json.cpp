@@ -1,13 +1,13 @@
 #include "nn/config_json.h"
 
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <array>
 #include <charconv>
 
 #include "core/named_table.h"
 #include "nn/config_keys.h"
+#include "nn/unread_keys.h"
 
 namespace mantissa {
 namespace {
@@ -24,59 +24,13 @@ struct NamedActivation {
 constexpr auto kActivations = std::to_array<NamedActivation>({{"gelu_new", Activation::gelu_tanh},
                                                               {"gelu_pytorch_tanh", Activation::gelu_tanh},
                                                               {"gelu_fast", Activation::gelu_tanh},
+                                                              {"gelu_accurate", Activation::gelu_tanh},
+                                                              {"gelu_python_tanh", Activation::gelu_tanh},
                                                               {"gelu", Activation::gelu},
+                                                              {"gelu_python", Activation::gelu},
                                                               {"relu", Activation::relu},
                                                               {"silu", Activation::silu},
                                                               {"swish", Activation::silu}});
-
-// Keys that change nothing in a language model's loss: names, generation's defaults, other tasks' heads.
-constexpr std::array kHarmlessKeys{"_*",
-                                   "*_token_id",
-                                   "*_token_ids",
-                                   "summary_*",
-                                   "output_*",
-                                   "return_dict*",
-                                   "use_cache",
-                                   "initializer_range",
-                                   "n_ctx",
-                                   "max_sequence_length",
-                                   "n_special",
-                                   "predict_special_tokens",
-                                   "reorder_and_upcast_attn",
-                                   "pretraining_tp",
-                                   "is_llama_config",
-                                   "id2label",
-                                   "label2id",
-                                   "num_labels",
-                                   "problem_type",
-                                   "finetuning_task",
-                                   "task_specific_params",
-                                   "prefix",
-                                   "tokenizer_class",
-                                   "torchscript",
-                                   "use_bfloat16",
-                                   "gradient_checkpointing",
-                                   "chunk_size_feed_forward",
-                                   "is_decoder",
-                                   "tie_encoder_decoder",
-                                   "cross_attention_hidden_size",
-                                   "tf_legacy_loss",
-                                   "transformers.js_config",
-                                   "attn_implementation",
-                                   "do_sample",
-                                   "temperature",
-                                   "top_?",
-                                   "typical_p",
-                                   "m??_length",
-                                   "num_beam*",
-                                   "num_return_sequences",
-                                   "*_penalty",
-                                   "*no_repeat_ngram_size",
-                                   "early_stopping",
-                                   "bad_words_ids",
-                                   "*suppress_tokens",
-                                   "remove_invalid_values",
-                                   "unsloth_*"};
 
 void note_dropout(ConfigKeys& keys, const char* name, std::vector<std::string>& rates) {
   if (const double rate = keys.number({name}).value_or(0); rate != 0)
@@ -154,19 +108,12 @@ TransformerConfig read_llama(ConfigKeys& keys) {
           activation);
   read_rope(keys, config);
   keys.only("partial_rotary_factor", 1);
-  keys.only("rope_interleaved", false);
+
   return config;
 }
 
 void refuse_unimplemented(ConfigKeys& keys, const TransformerConfig& config) {
-  for (const char* name :
-       {"quantization_config", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv",
-        "transformers_weights", "per_layer_config", "num_local_experts", "rope_scaling", "rope_parameters"}) {
-    keys.only(name, nullptr);
-  }
-  for (const char* name : {"add_cross_attention", "is_encoder_decoder", "alibi"}) keys.only(name, false);
   keys.only("is_causal", true);
-  for (const char* name : {"pruned_heads", "auto_map"}) keys.only(name, Json::object());
   keys.only("layer_types", std::vector<std::string>(std::min(config.layers, TransformerConfig::kMaxLayers),
                                                     "full_attention"));
   const bool slides = keys.flag({"use_sliding_window"}).value_or(true);
@@ -198,12 +145,13 @@ ParsedConfig parse(ConfigKeys keys) {
   Json rest = keys.rest();
   for (const char* rewritten : {"architectures", "dtype", "torch_dtype", "transformers_version"})
     rest.erase(rewritten);
-  for (const auto& item : rest.items()) {
-    const auto matches = [&](const char* pattern) { return fnmatch(pattern, item.key().c_str(), 0) == 0; };
-    if (!item.value().is_null() && std::ranges::none_of(kHarmlessKeys, matches)) {
-      parsed.notes.push_back(
-          fmt::format("config.json's {} is no setting of {}, and is not applied", item.key(), family));
-    }
+  for (const auto& [key, value] : rest.items()) {
+    const UnreadKey kind = classify_unread_key(key);
+    if (kind == UnreadKey::harmless || value.empty() || value == false) continue;
+    require(kind != UnreadKey::changes_maths,
+            "{} = {:.80} is not implemented; if the model runs as a plain {} without it, remove it", key,
+            to_text(value), family);
+    parsed.notes.push_back(fmt::format("config.json's {} is unknown, and is not applied", key));
   }
   parsed.other_settings = to_text(rest);
   return parsed;

@@ -44,8 +44,8 @@ class Unclaimed {
     require(has(name), "{}: the tensor {} is missing", files_.path(), name);
     StoredTensor tensor = std::move(tensors_.extract(without_prefixes(name)).mapped());
     require(tensor.floating_dtype().has_value(),
-            "{}: the tensor {} is {}; only F32, BF16 and F16 weights are read", files_.path(), tensor.name,
-            tensor.type);
+            "{}: the tensor {} is {}; only F32, BF16 and F16 are read, so save the model in one of those",
+            files_.path(), tensor.name, tensor.type);
     require(tensor.shape == shape, "{}: the tensor {} has the shape {}, but config.json calls for {}",
             files_.path(), tensor.name, tensor.shape, shape);
     return tensor;
@@ -106,6 +106,10 @@ ModelFolder::ModelFolder(const std::filesystem::path& path) {
   weights_ = std::make_shared<WeightFiles>(path);
   for (const char* name : kCompanionFiles) {
     if (exists(path / name, absent)) extras_.files[name] = read_file(path / name, kMaxCompanionBytes);
+  }
+  if (!has_tokenizer() &&
+      (extras_.files.contains("tokenizer.model") || extras_.files.contains("vocab.json"))) {
+    notes_.emplace_back("the model has tokenizer files but no tokenizer.json, so any text is read as bytes");
   }
 }
 

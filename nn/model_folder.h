@@ -28,7 +28,7 @@ class ModelFolder {
   const TransformerConfig& config() const { return config_; }
   const FolderExtras& extras() const { return extras_; }
   bool has_tokenizer() const { return extras_.files.contains("tokenizer.json"); }
-  // What the user should know about settings that were not applied.
+  // What the user should know about settings and files that are not applied.
   const std::vector<std::string>& notes() const { return notes_; }
 
   // Assigns every parameter. A tensor that is missing, left over or of another shape is an error.

@@ -136,6 +136,8 @@ TEST_F(Folders, SettingsThatAreNotImplementedAreNamed) {
            {"llama", R"({"rope_parameters": {"rope_type": "yarn"}})", "yarn"},
            {"llama", R"({"rope_parameters": {"attention_factor": 2}})", "attention_factor"},
            {"llama", R"({"rope_scaling": {"rope_type": "default"}})", "rope_scaling"},
+           {"llama", R"({"original_max_position_embeddings": 8})", "original_max_position_embeddings"},
+           {"llama", R"({"residual_multiplier": 0.2})", "residual_multiplier"},
            {"llama", R"({"rope_theta": 7})", "rope_theta"},
            {"llama", R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
            {"llama", R"({"hidden_act": "gelu"})", "hidden_act"},
