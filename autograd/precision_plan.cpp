@@ -7,6 +7,7 @@
 #include "autograd/pass.h"
 #include "autograd/tape.h"
 #include "core/check.h"
+#include "core/text.h"
 #include "kernels/gemm.h"
 
 namespace mantissa {
@@ -14,9 +15,25 @@ namespace {
 
 Recipe uniform(const QuantSpec& format) { return Recipe::of({format}, {format}, {format}); }
 
+// Empty unless the weight is a linear layer's.
+std::string layer_name(const Parameter& weight) {
+  return weight.coverage() == Parameter::Coverage::recipe ? weight.name().substr(0, weight.name().rfind('.'))
+                                                          : "";
+}
+
 bool names_layer(const std::string& pattern, const Parameter& weight) {
-  const std::string layer = weight.name().substr(0, weight.name().rfind('.'));
-  return weight.coverage() == Parameter::Coverage::recipe && fnmatch(pattern.c_str(), layer.c_str(), 0) == 0;
+  const std::string layer = layer_name(weight);
+  return !layer.empty() && fnmatch(pattern.c_str(), layer.c_str(), 0) == 0;
+}
+
+void require_match(const std::string& pattern, const std::vector<Parameter*>& parameters) {
+  std::string layers;
+  for (const Parameter* parameter : parameters) {
+    if (names_layer(pattern, *parameter)) return;
+    if (!layer_name(*parameter).empty() && layers.size() < 60)
+      layers.append(" ").append(layer_name(*parameter));
+  }
+  fail("--exclude '{}' matches no linear layer; the first ones are{}", pattern, layers);
 }
 
 std::string in_words(const OperandSpec& operand) {
@@ -29,13 +46,7 @@ PrecisionPlan::PrecisionPlan(Precision precision, const std::vector<Parameter*>&
     : precision_(std::move(precision)), device_(device) {
   require(is_floating(precision_.compute), "the compute dtype {} is not floating-point", precision_.compute);
   require(!precision_.fallback.element.packed(), "the fallback format needs 16 bits or more");
-  for (const std::string& pattern : precision_.exclude) {
-    require(
-        std::ranges::any_of(parameters, [&](const Parameter* p) { return names_layer(pattern, *p); }),
-        "--exclude '{}' matches no linear layer; a transformer's are blocks.N.qkv, .attention_out, .mlp_in "
-        "and .mlp_out",
-        pattern);
-  }
+  for (const std::string& pattern : precision_.exclude) require_match(pattern, parameters);
   std::vector<ScaleTable::Entry> delayed;
   for (Parameter* weight : parameters) {
     if (weight->shape().rank() != 2) continue;
@@ -85,7 +96,7 @@ std::vector<std::string> PrecisionPlan::describe() const {
   const Recipe& recipe = precision_.recipe;
   const Recipe fallback = uniform(precision_.fallback);
   if (recipe == fallback || covered_layers_ == 0) return {line("every GEMM", fallback.forward)};
-  return {line(fmt::format("forward, {} layers", covered_layers_), recipe.forward),
+  return {line("forward, " + counted(covered_layers_, "layer"), recipe.forward),
           line("input gradient", recipe.input_gradient), line("weight gradient", recipe.weight_gradient),
           line("other GEMMs", fallback.forward)};
 }

@@ -48,6 +48,8 @@ std::filesystem::path draft_of(const std::filesystem::path& path) {
   std::error_code absent;
   const auto status = std::filesystem::status(path, absent);
   require(!exists(status) || is_regular_file(status), "cannot write {}: it is not a regular file", path);
+  require(is_directory(std::filesystem::absolute(path).parent_path(), absent),
+          "cannot write {}: its folder does not exist", path);
   return fmt::format("{}.{}.partial", path, getpid());
 }
 

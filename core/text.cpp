@@ -28,4 +28,8 @@ std::string with_commas(long long number) {
   return digits;
 }
 
+std::string counted(long long count, std::string_view noun) {
+  return fmt::format("{} {}{}", with_commas(count), noun, count == 1 ? "" : "s");
+}
+
 }  // namespace mantissa

@@ -14,4 +14,7 @@ std::string describe_bytes(double bytes);
 // "834,304".
 std::string with_commas(long long number);
 
+// "1 rank", "2,000 steps".
+std::string counted(long long count, std::string_view noun);
+
 }  // namespace mantissa

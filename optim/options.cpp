@@ -39,8 +39,9 @@ void OptimizerOptions::validate() const {
 }
 
 void LossScaleOptions::validate() const {
-  require(min > 0 && min <= initial && initial <= max && std::isfinite(max),
-          "--loss-scale must be from {} to {}, and above 0, not {}", min, max, initial);
+  require(min > 0 && std::isfinite(max), "the loss scale's bounds must be above 0 and finite, not {} and {}",
+          min, max);
+  require(min <= initial && initial <= max, "--loss-scale must be from {} to {}, not {}", min, max, initial);
   require(growth_interval >= 1, "--loss-scale-interval must be at least 1, not {}", growth_interval);
 }
 

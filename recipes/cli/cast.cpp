@@ -39,6 +39,10 @@ class Caster {
     rounding_ = rounding == "nearest" ? Rounding::nearest_even : Rounding::stochastic;
   }
 
+  bool has_scales() const {
+    return spec_ != QuantSpec{.element = spec_.element, .scale_rule = spec_.scale_rule};
+  }
+
   QuantizedTensor operator()(const Tensor& values, std::string_view name) const {
     return kernels::quantize(values, spec_,
                              {.rounding = rounding_, .noise = {RandomStream::named(seed_, name)}});
@@ -62,6 +66,9 @@ void cast_numbers(const Arguments& arguments, const Caster& cast) {
   std::vector<float> numbers(arguments.numbers.size());
   std::ranges::transform(arguments.numbers, numbers.begin(), parse_float);
   const Tensor rounded = kernels::dequantize(cast(Tensor::from_floats({std::ssize(numbers)}, numbers), ""));
+  if (cast.has_scales() && !std::ranges::all_of(numbers, is_finite)) {
+    fmt::print(stderr, "note: a non-finite value spoils the scale that it shares with its neighbours\n");
+  }
   if (arguments.json)
     return fmt::print("{}\n",
                       to_text({{"format", lower_case(arguments.format)}, {"values", rounded.to_floats()}}));
@@ -100,8 +107,7 @@ void cast_file(const Arguments& arguments, const Caster& cast) {
   std::vector<StoredTensor> results = reader.tensors();
   for (StoredTensor& tensor : results) {
     require(tensor.floating_dtype() || !tensor.type.starts_with('F'),
-            "{}: the tensor {} is {}; only F32, BF16 and F16 are cast", arguments.in, tensor.name,
-            tensor.type);
+            "{}: the tensor {} is {}; save it as F32, BF16 or F16", arguments.in, tensor.name, tensor.type);
     if (tensor.floating_dtype()) tensor.type = stored_type_of(DType::fp32);
   }
   std::map<std::string, RoundingError> errors;

@@ -65,6 +65,8 @@ const Command* parse_command_line(const std::vector<Command>& commands, int argc
   } catch (const CLI::Success& request) {
     if (prints) app.exit(request);
     return nullptr;
+  } catch (const CLI::ExtrasError&) {
+    fail("unexpected argument {}; see --help", unmarked(app.remaining(true).at(0)));
   } catch (const CLI::ParseError& error) {
     fail("{}; see --help", unmarked(error.what()));
   }

@@ -68,8 +68,7 @@ void require_room(const RunPlan& plan, const World& world) {
   const MemoryEstimate needed = estimate_training(plan.model, plan.engine.precision, pass * context);
   const double ids = 2 * batch * context * sizeof(int32_t);
   require_memory(
-      needed.total() + ids, world.communicator().ranks_on_node(),
-      fmt::format("training this model of {:.3g} parameters", plan.model.parameter_count()),
+      needed.total() + ids, world.communicator().ranks_on_node(), "training",
       fmt::format("weights and optimiser take {} (see --width, --layers and --vocab), and the batch and "
                   "activations {} (see --batch, --micro-batch and --context)",
                   describe_bytes(needed.model), describe_bytes(needed.activations + ids)));

@@ -7,16 +7,10 @@
 #include <cstdio>
 #include <utility>
 
+#include "core/text.h"
 #include "kernels/threads.h"
 
 namespace mantissa::cli {
-namespace {
-
-std::string counted(int count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
-}  // namespace
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();

@@ -52,11 +52,11 @@ class Run {
   }
 
   void introduce() {
-    status_.say(fmt::format("model      {}, {} layers, width {}, context {}; {} parameters",
-                            name_of(plan_.model.arch), plan_.model.layers, plan_.model.width,
-                            plan_.windows.context, with_commas(model_.parameter_count())));
-    status_.say(fmt::format("data       {} tokens to train on, {} held out",
-                            with_commas(data_.training.size()), with_commas(data_.validation.size())));
+    status_.say(fmt::format("model      {}, {}, width {}, context {}; {} parameters",
+                            name_of(plan_.model.arch), counted(plan_.model.layers, "layer"),
+                            plan_.model.width, plan_.windows.context, with_commas(model_.parameter_count())));
+    status_.say(fmt::format("data       {} {} to train on, {} held out", with_commas(data_.training.size()),
+                            data_.training.units(), with_commas(data_.validation.size())));
     status_.say("precision  " + plan_.engine.precision.name);
     for (const std::string& line : engine_.describe_gemms()) status_.say("           " + line);
     status_.say_hardware();
@@ -88,14 +88,19 @@ class Run {
     if (!out_) return;
     out_->finish(summary);
     require(validation.non_finite.empty(),
-            "the validation loss is non-finite; the first non-finite tensor is {}", validation.non_finite);
-    require(
-        summary.steps == 0 || summary.skipped_steps < summary.steps || plan_.engine.precision.loss_scaling,
-        "all {} steps were skipped for non-finite gradients, so the model learnt nothing", summary.steps);
+            "the validation loss of the model in {} is non-finite; the first non-finite tensor is {}",
+            out_->model_path(), validation.non_finite);
+    if (summary.steps > 0 && summary.skipped_steps == summary.steps) {
+      // A loss scale may need a few steps to come down, so there it is no failure.
+      const std::string problem = fmt::format(
+          "every step was skipped for non-finite gradients, so {} has learnt nothing", out_->model_path());
+      require(plan_.engine.precision.loss_scaling, "{}", problem);
+      status_.say("note       " + problem + "; try a lower --loss-scale");
+    }
     if (json) return fmt::print("{}", summary.json(-1));
     if (summary.steps > 0) {
-      status_.say(fmt::format("trained    {} steps ({} skipped), {:.1f} ms each, peak memory {} per rank",
-                              summary.steps, summary.skipped_steps, summary.median_step_ms,
+      status_.say(fmt::format("trained    {} ({} skipped), {:.1f} ms each, peak memory {} per rank",
+                              counted(summary.steps, "step"), summary.skipped_steps, summary.median_step_ms,
                               describe_bytes(static_cast<double>(summary.peak_bytes_per_rank))));
     }
     fmt::print("validation loss {:.4f}\nmodel saved in {}\n", validation.loss, out_->model_path());
@@ -164,13 +169,19 @@ struct Arguments {
 };
 
 void train(const Arguments& arguments, const World& world) {
-  const TrainConfig config = merged_config(arguments.config_file, arguments.flags);
-  choose_hardware(config.device(), config.has_threads() ? std::optional(config.threads()) : std::nullopt);
-  if (world.is_first() && !config.out().empty()) RunFolder::require_unused(config.out());
-  Run run(config, world);
-  run.introduce();
-  run.train();
-  run.finish(arguments.json);
+  const MergedConfig merged(arguments.config_file, arguments.flags);
+  const TrainConfig& config = merged.config();
+  std::optional<Run> run;
+  try {
+    choose_hardware(config.device(), config.has_threads() ? std::optional(config.threads()) : std::nullopt);
+    if (world.is_first() && !config.out().empty()) RunFolder::require_unused(config.out());
+    run.emplace(config, world);
+  } catch (const Error& error) {
+    throw Error(merged.with_lines(error.what()));
+  }
+  run->introduce();
+  run->train();
+  run->finish(arguments.json);
 }
 
 }  // namespace

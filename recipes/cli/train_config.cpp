@@ -69,6 +69,11 @@ constexpr auto kHelp = std::to_array<FieldHelp>({
 
 const Field& field_of(const FieldHelp& row) { return *TrainConfig::descriptor()->FindFieldByName(row.field); }
 
+std::string flag_of(std::string field) {
+  std::ranges::replace(field, '_', '-');
+  return fmt::format("--{}", field);
+}
+
 // The value, or else the default.
 std::string text_of(const TrainConfig& config, const Field& field) {
   if (field.cpp_type() == Field::CPPTYPE_STRING)
@@ -110,13 +115,16 @@ class FirstError final : public protobuf::io::ErrorCollector {
   std::string message_;
 };
 
-TrainConfig read_config(const std::string& file) {
+TrainConfig read_config(const std::string& file, protobuf::TextFormat::ParseInfoTree& places) {
   std::string text = read_file(file, kMaxConfigBytes);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   require(text.find('\0') == std::string::npos, "{} is not text in UTF-8; save it as that", file);
+  if (text.find('\n') == std::string::npos)
+    std::ranges::replace(text, '\r', '\n');  // or a comment never ends
   FirstError error;
   protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
+  parser.WriteLocationsTo(&places);
   TrainConfig config;
   const bool parsed = parser.ParseFromString(text, &config);
   require(config.version() <= kConfigVersion,
@@ -132,8 +140,7 @@ std::vector<Flag> train_flags(TrainConfig& given) {
   std::vector<Flag> flags;
   for (const FieldHelp& row : kHelp) {
     const Field& field = field_of(row);
-    std::string name = fmt::format("--{}", row.field);
-    std::ranges::replace(name, '_', '-');
+    const std::string name = flag_of(row.field);
     flags.push_back(
         {name, field.is_repeated() ? Flag::Takes::many : Flag::Takes::one, row.value_name,
          field.has_default_value() ? fmt::format("{} (default: {})", row.help, text_of({}, field)) : row.help,
@@ -145,13 +152,32 @@ std::vector<Flag> train_flags(TrainConfig& given) {
   return flags;
 }
 
-TrainConfig merged_config(const std::string& file, const TrainConfig& flags) {
-  TrainConfig config = file.empty() ? TrainConfig() : read_config(file);
-  std::vector<const Field*> given;
-  TrainConfig::GetReflection()->ListFields(flags, &given);
-  for (const Field* field : given) TrainConfig::GetReflection()->ClearField(&config, field);
-  config.MergeFrom(flags);
-  return config;
+MergedConfig::MergedConfig(const std::string& file, const TrainConfig& flags) : file_(file) {
+  protobuf::TextFormat::ParseInfoTree places;
+  if (!file.empty()) config_ = read_config(file, places);
+  const auto fields_set_in = [](const TrainConfig& config) {
+    std::vector<const Field*> fields;
+    TrainConfig::GetReflection()->ListFields(config, &fields);
+    return fields;
+  };
+  for (const Field* field : fields_set_in(flags)) TrainConfig::GetReflection()->ClearField(&config_, field);
+  for (const Field* field : fields_set_in(config_)) {
+    lines_[field->name()] = places.GetLocation(field, field->is_repeated() ? 0 : -1).line + 1;
+  }
+  config_.MergeFrom(flags);
+}
+
+std::string MergedConfig::with_lines(const std::string& message) const {
+  std::string located = message;
+  for (const auto& [name, line] : lines_) {
+    const Field& field = *TrainConfig::descriptor()->FindFieldByName(name);
+    const auto says = [&](const std::string& words) { return message.find(words) != std::string::npos; };
+    if (says(flag_of(name) + " ") ||
+        (!field.is_repeated() && says(fmt::format("'{}'", text_of(config_, field))))) {
+      located += fmt::format("\n  {}, line {} sets {}", file_, line, name);
+    }
+  }
+  return located;
 }
 
 std::string config_to_repeat(TrainConfig config) {

@@ -2,6 +2,8 @@
 
 // A training run's settings: a config file, with the flags laid over it.
 
+#include <map>
+
 #include "proto/train_config.pb.h"
 #include "recipes/cli/command.h"
 
@@ -12,8 +14,21 @@ using proto::TrainConfig;
 // A flag for every field, each of which sets it in `given`.
 std::vector<Flag> train_flags(TrainConfig& given);
 
-// `file` may be empty. A list given by flags replaces the file's.
-TrainConfig merged_config(const std::string& file, const TrainConfig& flags);
+class MergedConfig {
+ public:
+  // `file` may be empty. A list given by flags replaces the file's.
+  MergedConfig(const std::string& file, const TrainConfig& flags);
+
+  const TrainConfig& config() const { return config_; }
+  // Errors speak of flags. This adds the file's line for each flag or value in `message` that came from
+  // there.
+  std::string with_lines(const std::string& message) const;
+
+ private:
+  std::string file_;
+  TrainConfig config_;
+  std::map<std::string, int> lines_;  // by field
+};
 
 // With the defaults spelled out and paths absolute, and without `out`, so that it runs again from anywhere.
 std::string config_to_repeat(TrainConfig config);

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/check.h"
 #include "recipes/data/token_file.h"
@@ -34,6 +35,15 @@ Corpus::Corpus(const std::vector<std::filesystem::path>& paths, const CorpusOpti
     size_ += file->size();
     ends_.push_back(size_);
   }
+}
+
+std::string Corpus::units() const {
+  std::set<std::string> units;
+  for (const auto& file : files_) {
+    units.insert(file->token_bytes() == 1 ? "bytes of text"
+                                          : fmt::format("{}-bit ids", 8 * file->token_bytes()));
+  }
+  return fmt::format("{}", fmt::join(units, " and "));
 }
 
 Corpus Corpus::part(int64_t first, int64_t end, std::string_view which) const {

@@ -25,6 +25,9 @@ class Corpus {
   // The files, and which part of them this is, for messages.
   const std::string& name() const { return name_; }
 
+  // How the files are read: "bytes of text", "16-bit ids", or several of the kind.
+  std::string units() const;
+
   // The first 90%, and the last 10%.
   Corpus training_part() const { return part(0, size_ * 9 / 10, "first 90%"); }
   Corpus validation_part() const { return part(size_ * 9 / 10, size_, "last 10%"); }

@@ -17,6 +17,9 @@ static_assert(std::endian::native == std::endian::little, "token files and safet
 
 constexpr int64_t kChunk = 1 << 20;
 
+// Their bytes would train without complaint, and teach nothing.
+constexpr std::array kContainers{".xz", ".bz2", ".zst", ".zip", ".7z", ".npy", ".npz", ".parquet", ".arrow"};
+
 struct HeaderKind {
   int32_t magic, version;
   int64_t token_bytes;
@@ -85,9 +88,12 @@ bool is_token_file(const std::filesystem::path& path) {
 TokenFile::TokenFile(std::filesystem::path path, int64_t vocab, std::shared_ptr<File>& spool)
     : path_(std::move(path)), vocab_(vocab) {
   const File file(path_, File::Mode::read);
+  const std::string extension = lower_case(path_.extension().native());
+  require(std::ranges::find(kContainers, extension) == kContainers.end(),
+          "{} is neither text, gzip nor a .bin token file; unpack or convert it first", path_);
   int64_t bytes = file.size();
   // Bare ids may begin like gzip, so for a token file the name decides.
-  if (starts_as_gzip(file) && lower_case(path_.extension().native()) != ".bin") {
+  if (starts_as_gzip(file) && extension != ".bin") {
     if (!spool) spool = std::make_shared<File>(std::filesystem::temp_directory_path(), File::Mode::scratch);
     spool_ = spool;
     start_ = spool->size();

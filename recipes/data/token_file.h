@@ -17,6 +17,7 @@ class TokenFile {
   TokenFile(std::filesystem::path path, int64_t vocab, std::shared_ptr<File>& spool);
 
   int64_t size() const { return size_; }
+  int64_t token_bytes() const { return token_bytes_; }
   void read(int64_t first, std::span<int32_t> tokens) const;
   void check_first(int64_t count) const;
 

@@ -85,6 +85,7 @@ TEST_F(Data, BadFilesAreNamedWithTheirFault) {
                       {"truncated"}));
   EXPECT_TRUE(
       refused(write("second.gz", read_text(at("whole.gz")) + "x" + read_text(at("whole.gz"))), {"damaged"}));
+  EXPECT_TRUE(refused(write("text.XZ", "abc"), {"unpack"}));
   EXPECT_TRUE(refused(write("odd.bin", "abc"), {"3 bytes"}));
   EXPECT_TRUE(refused(write("short.bin", llmc_header(20240520, 1, 5) + "ab"), {"truncated", "5 tokens"}));
   EXPECT_TRUE(refused(write("new.bin", llmc_header(20240520, 2, 1) + "ab"), {"version 2"}));

@@ -194,6 +194,8 @@ TEST_F(Train, AConfigsTypoIsNamedWithItsLine) {
            {"# note\nlayers: 1\n\nwidht: 32\nheads: 2\n", {"line 4", "widht"}},
            {"layers: 1\nsteps: many\n", {"line 2", "steps"}},
            {"layers: 1\nlayers: 2\n", {"line 2", "layers"}},
+           {"lr: 1\nprecision: \"bf61\"\n", {"bf61", "line 2 sets precision"}},
+           {"# note\rbeta1: 2\r", {"--beta1", "line 2 sets beta1"}},
            {"version: 2\nnovelty: 1\n", {"version 2", "newer"}}}) {
     write("bad.textproto", text);
     EXPECT_TRUE(refuses(tiny("--config bad.textproto"), words));
