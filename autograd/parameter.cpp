@@ -1,5 +1,6 @@
 #include "autograd/parameter.h"
 
+#include <utility>
 #include "autograd/node.h"
 #include "kernels/backend.h"
 #include "kernels/elementwise.h"

@@ -1,5 +1,6 @@
 #include "autograd/pass.h"
 
+#include <utility>
 #include "autograd/node.h"
 #include "core/check.h"
 #include "kernels/reduce.h"

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include <algorithm>
 #include "core/named_table.h"
 
 namespace mantissa {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <utility>
 #include "autograd/node.h"
 #include "autograd/pass.h"
 #include "kernels/backend.h"

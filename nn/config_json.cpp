@@ -5,6 +5,7 @@
 #include <array>
 #include <charconv>
 
+#include <algorithm>
 #include "core/named_table.h"
 #include "nn/config_keys.h"
 #include "nn/unread_keys.h"

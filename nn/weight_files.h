@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include <map>
 #include "core/safetensors.h"
 
 namespace mantissa {

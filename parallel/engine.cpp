@@ -4,6 +4,7 @@
 #include <cstring>
 #include <optional>
 
+#include <array>
 #include "autograd/node.h"
 #include "autograd/pass.h"
 #include "autograd/precision_plan.h"

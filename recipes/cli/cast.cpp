@@ -1,6 +1,8 @@
 #include <cmath>
 #include <cstdlib>
 
+#include <algorithm>
+#include <map>
 #include "core/json.h"
 #include "core/named_table.h"
 #include "core/safetensors.h"

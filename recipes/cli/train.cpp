@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include <utility>
 #include "core/check.h"
 #include "core/text.h"
 #include "recipes/cli/flag_values.h"

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include <tuple>
 #include "core/check.h"
 #include "core/files.h"
 #include "core/text.h"

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include <array>
 #include "autograd/loss.h"
 #include "nn/layers.h"
 #include "tests/support/gradient_check.h"

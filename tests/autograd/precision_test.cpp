@@ -1,5 +1,6 @@
 #include <map>
 
+#include <array>
 #include "autograd/ops.h"
 #include "autograd/pass.h"
 #include "autograd/precision_plan.h"

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include <array>
 #include "core/philox.h"
 #include "core/scale_rules.h"
 #include "tests/support/reference_formats.h"

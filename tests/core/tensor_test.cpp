@@ -2,6 +2,7 @@
 #include <map>
 #include <random>
 
+#include <array>
 #include "core/allocator.h"
 #include "tests/support/expectations.h"
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include <array>
 #include "kernels/cpu/gemm_route.h"
 #include "kernels/cpu/onednn_gemm.h"
 #include "kernels/layout.h"

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include <algorithm>
 #include "core/check.h"
 #include "kernels/threads.h"
 #include "tests/support/expectations.h"

@@ -1,5 +1,8 @@
 #include "nn/model_folder.h"
 
+#include <array>
+#include <map>
+#include <utility>
 #include "core/safetensors.h"
 #include "kernels/elementwise.h"
 #include "nn/weight_files.h"

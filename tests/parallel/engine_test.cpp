@@ -1,5 +1,7 @@
 #include <cmath>
 
+#include <algorithm>
+#include <tuple>
 #include "autograd/ops.h"
 #include "tests/support/tiny_training.h"
 

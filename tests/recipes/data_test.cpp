@@ -1,6 +1,7 @@
 #include <numeric>
 #include <set>
 
+#include <algorithm>
 #include "recipes/data/windows.h"
 #include "tests/support/workspace.h"
 

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include <algorithm>
+#include <tuple>
 #include "autograd/pass.h"
 #include "autograd/tape.h"
 
