@@ -88,7 +88,7 @@ TEST_P(Rows, LayerNormSurvivesALargeMean) {
 TEST_P(Rows, SoftmaxAndCrossEntropyMatchTheirDefinitions) {
   constexpr int64_t kWidth = 45;
   const Tensor logits = random_tensor({4, kWidth}, 1, DType::fp32, 3);
-  for (float& logit : logits.slice(1, 1).floats()) logit += 300;
+  for (int64_t i = kWidth; i < 2 * kWidth; ++i) logits.floats()[i] += 300;
   logits.floats()[3 * kWidth] = -INFINITY;
   const std::vector<int32_t> targets{44, 0, -100, 7};
   Doubles probabilities;

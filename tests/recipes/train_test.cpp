@@ -148,9 +148,9 @@ TEST_F(Train, RanksAndMicroBatchesChangeOnlyRounding) {
 }
 
 TEST_F(Train, WhenOneRankFailsTheJobEndsWithItsReason) {
-  EXPECT_TRUE(refuses(
-      "timeout -s KILL 60 " + mpirun(1) + tiny("--out refused : -n 1 ") + tiny("--val-data absent.txt"),
-      {"rank 1", "absent.txt"}));
+  write("rank0.txt", sample_text(100));
+  write("launch", "exec " + tiny("--val-data rank$OMPI_COMM_WORLD_RANK.txt \"$@\""));
+  EXPECT_TRUE(refuses("timeout -s KILL 60 " + mpirun(2) + "sh launch", {"rank 1", "rank1.txt"}));
 }
 
 TEST_F(Train, NeverTouchesAnEarlierRun) {

@@ -153,9 +153,8 @@ Matrix reference_cast(const Matrix& x, const std::string& format, const Referenc
   if (format == "int4") return grouped(x, ReferenceElement::named(format), 128, 7.5);
   if (format == "nf4") return grouped(x, ReferenceElement::named(format), 64, 1);
   const bool scaled = format.starts_with("fp8");
-  const ReferenceElement& element = ReferenceElement::named(!scaled           ? format
-                                                            : format == "fp8" ? "e4m3"
-                                                                              : "e5m2");
+  const std::string element_name = !scaled ? format : format == "fp8" ? "e4m3" : "e5m2";
+  const ReferenceElement& element = ReferenceElement::named(element_name);
   const float multiplier = scaled ? static_cast<float>(element.max()) / amax : 1;
   Matrix rounded = x;
   scale_and_round(rounded.values, element, multiplier, 1 / multiplier);
