@@ -14,18 +14,10 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 include(cmake/build_flags.cmake)
 include(cmake/public_headers.cmake)
-
-file(GLOB library_sources CONFIGURE_DEPENDS
-  core/*.cpp kernels/*.cpp kernels/cpu/*.cpp autograd/*.cpp nn/*.cpp optim/*.cpp parallel/*.cpp recipes/data/*.cpp)
-add_library(mantissa_library STATIC ${library_sources})
-add_library(Mantissa::mantissa ALIAS mantissa_library)
-set_target_properties(mantissa_library PROPERTIES OUTPUT_NAME mantissa)
-target_compile_features(mantissa_library PUBLIC cxx_std_20)
-target_link_libraries(mantissa_library PRIVATE
-  mantissa_internal Mantissa::onednn MPI::MPI_C OpenMP::OpenMP_CXX ZLIB::ZLIB)
-mantissa_stage_public_headers(mantissa_library recipes/mantissa.h)
+include(cmake/libraries.cmake)
 
 add_subdirectory(recipes)
 if(MANTISSA_BUILD_TESTS)

@@ -45,7 +45,7 @@ Var dropout(const Var& x, float rate) {
   require(rate >= 0 && rate < 1, "dropout: the rate must be from 0 to below 1, not {}", rate);
   if (rate == 0 || !is_training()) return x;
   Pass& pass = current_pass();
-  const Noise noise = pass.noise_for(x.value(), fmt::format("dropout/{}", pass.dropouts++));
+  const Noise noise = pass.noise_for(x.shape(), fmt::format("dropout/{}", pass.dropouts++));
   return record(
       "dropout", kernels::dropout(x.value(), rate, noise), {x},
       [rate, noise](const Tensor& gradient) { return std::vector{kernels::dropout(gradient, rate, noise)}; });

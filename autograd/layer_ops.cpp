@@ -1,5 +1,6 @@
 #include "autograd/layer_ops.h"
 
+#include "autograd/activated_linear.h"
 #include "autograd/node.h"
 #include "autograd/precision_plan.h"
 #include "kernels/attention.h"
@@ -21,24 +22,27 @@ kernels::NormWeights weights_of(const NormSpec& spec) {
 
 }  // namespace
 
-Var linear(const Var& x, Parameter& weight, Parameter* bias) {
-  require(x.defined() && weight.shape().rank() == 2 && x.shape().rank() >= 1 &&
-              x.shape()[-1] == weight.shape()[1],
-          "linear: {} of shape {} cannot take an input of shape {}", weight.name(), weight.shape(),
-          x.shape());
+Var linear(const Var& x, Parameter& weight, Parameter* bias) { return activated_linear(x, {}, weight, bias); }
+
+Var activated_linear(const Var& x, const kernels::Activation& activation, Parameter& weight,
+                     Parameter* bias) {
+  kernels::Activated input{x.value(), activation};
+  const Shape shape = input.shape();
+  require(x.defined() && weight.shape().rank() == 2 && shape.rank() >= 1 && shape[-1] == weight.shape()[1],
+          "linear: {} of shape {} cannot take an input of shape {}", weight.name(), weight.shape(), shape);
   const std::shared_ptr<LayerPlan> layer = PrecisionPlan::layer_for(weight);
-  const Tensor out =
-      Tensor::empty(x.shape().with(-1, weight.shape()[0]), autocast_dtype(), x.value().device());
-  const auto backward = [layer, bias, saved = layer->forward(x.value(), value_of(bias), out, is_recording()),
-                         shape = x.shape(), dtype = x.dtype(),
+  const Tensor out = Tensor::empty(shape.with(-1, weight.shape()[0]), autocast_dtype(), x.value().device());
+  const kernels::SummedOverRows saved = layer->forward(input, value_of(bias), out, is_recording());
+  if (!activation.op && !activation.gated) input.x = {};  // only an activation's gradient reads it
+  const auto backward = [layer, bias, saved, input, shape, dtype = x.dtype(),
                          wanted = x.needs_gradient()](std::span<const Tensor> arrived) {
     const Tensor& gradient = arrived[0];
     const Tensor at_input = wanted ? Tensor::empty(shape, dtype, gradient.device()) : Tensor();
     if (bias != nullptr) kernels::add_rows_to(gradient, bias->gradient());
     layer->backward(gradient, saved, at_input);
-    return std::vector{at_input};
+    return std::vector{wanted ? input.backward(at_input) : Tensor()};
   };
-  return record_many({"linear", &weight}, {out}, {x}, backward)[0];
+  return record_many({"linear", &weight, bias}, {out}, {x}, backward)[0];
 }
 
 Var embedding(const Tensor& ids, Parameter& table, std::optional<int64_t> padding) {
@@ -71,7 +75,7 @@ Normed add_and_norm(const Var& x, const Var& branch, const NormSpec& spec) {
     return std::vector{gradients.input, gradients.branch.defined() ? gradients.branch : gradients.input};
   };
   const std::vector<Var> results =
-      record_many({"norm", spec.gain}, {out.input, out.normed}, {x, branch}, backward);
+      record_many({"norm", spec.gain, spec.bias}, {out.input, out.normed}, {x, branch}, backward);
   return {results[0], results[1]};
 }
 
@@ -79,8 +83,8 @@ Var attention(const Var& qkv, const Heads& heads, bool causal) {
   const kernels::AttentionSpec spec{.heads = heads, .causal = causal};
   const kernels::AttentionOutputs out = kernels::attention(qkv.value(), spec);
   return record("attention", out.values, {qkv},
-                [spec, input = qkv.value(), log_weights = out.log_weights](const Tensor& gradient) {
-                  return std::vector{kernels::attention_backward(input, log_weights, gradient, spec)};
+                [spec, input = qkv.value(), kept = kernels::kept_for_backward(out)](const Tensor& gradient) {
+                  return std::vector{kernels::attention_backward(input, kept, gradient, spec)};
                 });
 }
 

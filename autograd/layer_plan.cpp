@@ -35,29 +35,42 @@ LayerPlan::LayerPlan(Parameter& weight, const Recipe& recipe, DType compute, con
   gradient_ = bind("gradient", recipe.input_gradient.left, down_columns(recipe.weight_gradient.left));
 }
 
-QuantizedTensor LayerPlan::forward(const Tensor& x, const Tensor& bias, const Tensor& out, bool saves) {
-  QuantizedTensor input = quantize(x, input_.first);
-  kernels::gemm(input, forward_weight(), out, {.transpose_b = true, .bias = bias});
-  if (!saves) return {};
-  return input_.alike() ? input : quantize(x, input_.second);
+kernels::SummedOverRows LayerPlan::forward(const kernels::Activated& x, const Tensor& bias, const Tensor& out,
+                                           bool saves) {
+  kernels::Orientations input = quantize(x, input_, {.first = true, .second = saves});
+  kernels::gemm(input.over_columns, weights(out.columns(), saves).over_columns, out,
+                {.transpose_b = true, .bias = bias});
+  return std::move(input.over_rows);
 }
 
-void LayerPlan::backward(const Tensor& gradient, const QuantizedTensor& saved_input,
+void LayerPlan::backward(const Tensor& gradient, const kernels::SummedOverRows& saved_input,
                          const Tensor& input_gradient) {
-  QuantizedTensor rounded;
-  if (input_gradient.defined() || gradient_.alike()) rounded = quantize(gradient, gradient_.first);
-  if (input_gradient.defined()) kernels::gemm(rounded, backward_weight(), input_gradient);
-  if (!gradient_.alike()) rounded = quantize(gradient, gradient_.second);
-  kernels::gemm(rounded, saved_input, weight_.gradient(), {.transpose_a = true, .accumulate = true});
+  const auto [over_columns, over_rows] =
+      quantize({gradient}, gradient_, {.first = input_gradient.defined(), .second = true});
+  if (input_gradient.defined()) {
+    const kernels::SummedOverRows& weight = weights(gradient.columns(), true).over_rows;
+    kernels::gemm(over_columns, weight.matrix, input_gradient, {.transpose_b = weight.transposed});
+  }
+  const Tensor& total = weight_.gradient();
+  kernels::gemm(
+      over_rows.matrix, saved_input.matrix,
+      gradient.columns() == total.rows() ? total : weight_.padded_.gradient,
+      {.transpose_a = !over_rows.transposed, .transpose_b = saved_input.transposed, .accumulate = true});
 }
 
-void LayerPlan::forget_weights() { forward_weight_ = backward_weight_ = {}; }
+int64_t LayerPlan::padded_outputs() const {
+  const Tensor& padded = weight_.padded_.value;
+  // A plan without a table belongs to no engine, and so its weight may have no padded gradient.
+  return table_ != nullptr && padded.defined() ? padded.rows() : weight_.shape()[0];
+}
 
-QuantizedTensor LayerPlan::quantize(const Tensor& x, const Operand& operand, bool batched) const {
+void LayerPlan::forget_weights() { quantized_weights_ = {}; }
+
+kernels::Reading LayerPlan::reading_of(const Operand& operand, const Shape& shape, bool batched) const {
   const Pass& pass = current_pass();
   kernels::QuantizeOptions options{.rounding = operand.spec.rounding};
   if (options.rounding == Rounding::stochastic) {
-    options.noise = pass.noise_for(x, operand.name);
+    options.noise = pass.noise_for(shape, operand.name);
     if (!batched) options.noise.first = 0;
   }
   if (table_ != nullptr) options.non_finite = table_->non_finite();
@@ -65,20 +78,26 @@ QuantizedTensor LayerPlan::quantize(const Tensor& x, const Operand& operand, boo
     options.multiplier = table_->multiplier(operand.scale_entry);
     if (pass.keeps_maxima) options.observed_amax = table_->observed(operand.scale_entry);
   }
-  return kernels::quantize(x, operand.spec.format, options);
+  return {operand.spec.format, std::move(options)};
 }
 
-const QuantizedTensor& LayerPlan::forward_weight() {
-  if (!forward_weight_.defined())
-    forward_weight_ = quantize(weight_.value_as(compute_), weights_.first, false);
-  return forward_weight_;
+kernels::Orientations LayerPlan::quantize(const kernels::Activated& x, const Uses& uses,
+                                          Wanted wanted) const {
+  const kernels::Reading first = reading_of(uses.first, x.shape(), wanted.batched);
+  const kernels::Reading own_second =
+      uses.alike() ? kernels::Reading() : reading_of(uses.second, x.shape(), wanted.batched);
+  const kernels::Reading* second = uses.alike() ? &first : &own_second;
+  return kernels::quantize_both(x, wanted.first ? &first : nullptr, wanted.second ? second : nullptr);
 }
 
-const QuantizedTensor& LayerPlan::backward_weight() {
-  if (weights_.alike()) return forward_weight();
-  if (!backward_weight_.defined())
-    backward_weight_ = quantize(weight_.value_as(compute_), weights_.second, false);
-  return backward_weight_;
+const kernels::Orientations& LayerPlan::weights(int64_t outputs, bool for_backward) {
+  if (quantized_weights_.over_columns.rows != outputs ||
+      (for_backward && !quantized_weights_.over_rows.matrix.defined())) {
+    const Tensor value = outputs == weight_.shape()[0] ? weight_.value_as(compute_) : weight_.padded_.value;
+    quantized_weights_ =
+        quantize({value}, weights_, {.first = true, .second = for_backward, .batched = false});
+  }
+  return quantized_weights_;
 }
 
 }  // namespace mantissa

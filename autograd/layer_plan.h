@@ -17,10 +17,14 @@ class LayerPlan {
             std::vector<ScaleTable::Entry>& delayed);
 
   // Writes x·Wᵀ + bias. If `saves`, returns `x` as the weight gradient will need it, packed.
-  QuantizedTensor forward(const Tensor& x, const Tensor& bias, const Tensor& out, bool saves);
+  kernels::SummedOverRows forward(const kernels::Activated& x, const Tensor& bias, const Tensor& out,
+                                  bool saves);
   // Adds to the weight's gradient, and writes the input's unless that is undefined.
-  void backward(const Tensor& gradient, const QuantizedTensor& saved_input, const Tensor& input_gradient);
+  void backward(const Tensor& gradient, const kernels::SummedOverRows& saved_input,
+                const Tensor& input_gradient);
 
+  // The results and their gradients may also have this many columns, of which the extra ones are zero.
+  int64_t padded_outputs() const;
   // The quantised weights serve every pass of a step, and are void after it.
   void forget_weights();
 
@@ -37,15 +41,20 @@ class LayerPlan {
     bool alike() const { return first.spec == second.spec; }
   };
 
-  QuantizedTensor quantize(const Tensor& x, const Operand& operand, bool batched = true) const;
-  const QuantizedTensor& forward_weight();
-  const QuantizedTensor& backward_weight();
+  struct Wanted {
+    bool first, second;
+    bool batched = true;  // whether the rows are this pass's samples
+  };
+
+  kernels::Reading reading_of(const Operand& operand, const Shape& shape, bool batched) const;
+  kernels::Orientations quantize(const kernels::Activated& x, const Uses& uses, Wanted wanted) const;
+  const kernels::Orientations& weights(int64_t outputs, bool for_backward);
 
   Parameter& weight_;
   DType compute_;
   const ScaleTable* table_;
   Uses input_, weights_, gradient_;
-  QuantizedTensor forward_weight_, backward_weight_;
+  kernels::Orientations quantized_weights_;
 };
 
 }  // namespace mantissa

@@ -55,17 +55,20 @@ class ChunkedHead {
  private:
   void run(const Tensor& upstream, const Tensor& at_hidden) {
     const int64_t rows = hidden_.rows();
-    const int64_t chunks = ceil_div(rows, std::max<int64_t>(Logits::kChunk / vocabulary_, 1));
+    const int64_t columns = layer_->padded_outputs();
+    const int64_t most_rows = std::max<int64_t>(Logits::chunk_on(hidden_.device()) / columns, 1);
+    // Chunks of nearly equal size, and of whole GEMM tiles where they are large.
+    const int64_t chunks = std::max<int64_t>(ceil_div(rows, most_rows), 1);
+    const int64_t chunk = round_up(ceil_div(rows, chunks), most_rows >= 1024 ? 128 : 1);
     const Tensor losses = Tensor::empty({rows, 2}, DType::fp32, hidden_.device());
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-      const int64_t first = rows * chunk / chunks;
-      const int64_t count = rows * (chunk + 1) / chunks - first;
-      const Tensor logits = Tensor::empty({count, vocabulary_}, DType::fp32, hidden_.device());
-      const QuantizedTensor saved =
-          layer_->forward(hidden_.matrix().slice(first, count), {}, logits, upstream.defined());
+    for (int64_t first = 0; first < rows; first += chunk) {
+      const int64_t count = std::min(chunk, rows - first);
+      const Tensor logits = Tensor::empty({count, columns}, DType::fp32, hidden_.device());
+      const kernels::SummedOverRows saved =
+          layer_->forward({hidden_.matrix().slice(first, count)}, {}, logits, upstream.defined());
       const Tensor at_logits = upstream.defined() ? kernels::empty_like(logits, dtype_) : Tensor();
       kernels::cross_entropy({logits, targets_.slice(first, count), kIgnoredTarget,
-                              losses.slice(first, count), at_logits, upstream});
+                              losses.slice(first, count), at_logits, upstream, columns - vocabulary_});
       if (upstream.defined()) layer_->backward(at_logits, saved, at_hidden.matrix().slice(first, count));
     }
     totals_.copy_from(kernels::sum(losses, 0));

@@ -27,6 +27,7 @@ struct Op {
   std::string name;
   // Set by an op that adds to this parameter's gradient itself, and so runs even if no input needs one.
   const Parameter* parameter = nullptr;
+  const Parameter* bias = nullptr;  // a second such parameter
 
   std::string describe() const;
 };

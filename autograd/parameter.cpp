@@ -19,7 +19,7 @@ Initializer constant(float value) {
 
 Initializer copy_of(Tensor values) {
   return [values = std::move(values)](const Tensor& part, const Noise& noise) {
-    kernels::convert(values.flat().slice(noise.first, part.elements()), part);
+    kernels::convert(values.flat().slice(noise.first, part.elements()).to(Device::cpu), part);
   };
 }
 
@@ -64,6 +64,10 @@ void Parameter::assign(const Initializer& values, uint64_t seed) {
 }
 
 const Tensor& Parameter::gradient() {
+  require(!gradient_in_flight_,
+          "the gradient of {} is already being summed over the ranks; an op must take a parameter as one of "
+          "its inputs",
+          name_);
   if (!gradient_.defined()) gradient_ = Tensor::zeros(shape_, DType::fp32, value().device());
   return gradient_;
 }
@@ -75,13 +79,18 @@ void Parameter::move_to(const Tensor& master, const Tensor& rounded, uint64_t se
   master_ = master;
   rounded_ = rounded;
   gradient_ = {};
+  gradient_in_flight_ = false;
+  padded_ = {};
   // The initializer is dropped once used, since it may hold a file open or a copy of the weights.
   if (initializer_) fill_from(std::exchange(initializer_, nullptr), seed);
   if (rounded_.defined()) kernels::convert(master_, rounded_);
 }
 
 void Parameter::fill_from(const Initializer& values, uint64_t seed) const {
-  values(master_.flat(), {RandomStream::named(seed, name_)});
+  // Always on the CPU, so that every device starts from the same bits.
+  const Tensor filled = master_.device() == Device::cpu ? master_ : Tensor::empty(shape_);
+  values(filled.flat(), {RandomStream::named(seed, name_)});
+  if (filled.device() != master_.device()) master_.copy_from(filled);
 }
 
 }  // namespace mantissa

@@ -11,7 +11,8 @@
 
 namespace mantissa {
 
-// Fills the flat FP32 tensor `part` with a parameter's starting values from element `noise.first` on.
+// Fills the flat FP32 tensor `part`, which is on the CPU, with a parameter's starting values from element
+// `noise.first` on.
 using Initializer = std::function<void(const Tensor& part, const Noise& noise)>;
 
 Initializer normal(float deviation);
@@ -74,6 +75,7 @@ class Parameter : Pinned {
 
  private:
   friend class FlatParameters;
+  friend class LayerPlan;
   friend class Module;
 
   // Writes the values, or else the starting values, to `master`, and lives there from then on.
@@ -87,6 +89,11 @@ class Parameter : Pinned {
   Tensor master_;
   Tensor rounded_;
   Tensor gradient_;
+  bool gradient_in_flight_ = false;  // being summed over the ranks
+  // The value in the compute dtype and the gradient, each with rows of zeros after it, if it has such rows.
+  struct {
+    Tensor value, gradient;
+  } padded_;
 };
 
 }  // namespace mantissa

@@ -7,8 +7,8 @@
 
 namespace mantissa {
 
-Noise Pass::noise_for(const Tensor& tensor, std::string_view name) const {
-  const int64_t per_sample = tensor.elements() / samples;
+Noise Pass::noise_for(const Shape& shape, std::string_view name) const {
+  const int64_t per_sample = shape.elements() / samples;
   return {RandomStream::named(seed, name, step), first_sample * per_sample};
 }
 
@@ -24,7 +24,7 @@ Pass& current_pass() {
 }
 
 PassScope::PassScope(const Pass& pass) : outer_(std::exchange(current_pass(), pass)) {}
-PassScope::~PassScope() { current_pass() = outer_; }
+PassScope::~PassScope() { current_pass() = std::move(outer_); }
 
 bool all_finite(const Tensor& tensor) {
   return !is_floating(tensor.dtype()) || is_finite(kernels::amax(tensor).item());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "core/philox.h"
@@ -8,6 +9,7 @@
 
 namespace mantissa {
 
+class Parameter;
 class PrecisionPlan;
 struct Op;
 
@@ -25,9 +27,12 @@ struct Pass {
 
   // If set, it receives the description of the first tensor that is not finite. This is slow.
   std::string* first_non_finite = nullptr;
+  // If set, the next backward calls it for each parameter on its tape, once no op is left to add to its
+  // gradient.
+  std::function<void(const Parameter&)> gradient_is_complete{};
 
   // The draws of a tensor whose leading axis is the samples, by its place in the global batch.
-  Noise noise_for(const Tensor& tensor, std::string_view name) const;
+  Noise noise_for(const Shape& shape, std::string_view name) const;
   void inspect(const Tensor& tensor, std::string_view relation, const Op& op) const;
 };
 

@@ -15,9 +15,9 @@ ScaleTable::ScaleTable(const std::vector<Entry>& entries, Device device)
   }
   scales_ = {.observed = signals_.slice(1, count),
              .history = Tensor::zeros({count, kHistorySteps}, DType::fp32, device),
-             .targets = Tensor::from_floats({count}, targets),
-             .is_gradient = Tensor::from_ints({count}, is_gradient),
-             .multipliers = Tensor::from_floats({count}, std::vector<float>(count, 1))};
+             .targets = Tensor::from_floats({count}, targets).to(device),
+             .is_gradient = Tensor::from_ints({count}, is_gradient).to(device),
+             .multipliers = Tensor::from_floats({count}, std::vector<float>(count, 1)).to(device)};
 }
 
 Tensor ScaleTable::multiplier(int64_t entry) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <unordered_set>
 #include <utility>
 #include "autograd/node.h"
 #include "autograd/pass.h"
@@ -33,6 +34,21 @@ void run_backward(const Node& node) {
   }
 }
 
+// For each node, the parameters that no earlier node touches.
+std::vector<std::vector<const Parameter*>> first_uses(const std::vector<Node>& nodes) {
+  std::vector<std::vector<const Parameter*>> firsts(nodes.size());
+  std::unordered_set<const Parameter*> seen{nullptr};
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    const auto meet = [&](const Parameter* parameter) {
+      if (seen.insert(parameter).second) firsts[index].push_back(parameter);
+    };
+    meet(nodes[index].op.parameter);
+    meet(nodes[index].op.bias);
+    for (const auto& input : nodes[index].inputs) meet(input != nullptr ? input->parameter : nullptr);
+  }
+  return firsts;
+}
+
 }  // namespace
 
 std::string Op::describe() const {
@@ -52,7 +68,13 @@ void Tape::backward(const Var& result, const Tensor& seed) {
           result.shape());
   slot->add((seed.defined() ? seed : Tensor::scalar(1, result.value().device())).reshape(result.shape()));
   const NoGrad no_second_derivatives;
-  for (; !nodes_.empty(); nodes_.pop_back()) run_backward(nodes_.back());
+  const auto announce = std::exchange(current_pass().gradient_is_complete, nullptr);
+  const auto completed = announce ? first_uses(nodes_) : std::vector<std::vector<const Parameter*>>();
+  for (; !nodes_.empty(); nodes_.pop_back()) {
+    run_backward(nodes_.back());
+    if (!announce) continue;
+    for (const Parameter* parameter : completed[nodes_.size() - 1]) announce(*parameter);
+  }
 }
 
 NoTape::NoTape() : outer_(std::exchange(open_tape, nullptr)) {}

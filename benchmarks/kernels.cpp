@@ -94,7 +94,7 @@ void add_layers(const Size& size) {
   add(fmt::format("attention/{}/backward", size.name), "FLOP", causal_flop * 5 / 2, [=] {
     const Tensor x = random(qkv);
     return [spec, x, out = kernels::attention(x, spec)] {
-      kernels::attention_backward(x, out.log_weights, out.values, spec);
+      kernels::attention_backward(x, out, out.values, spec);
     };
   });
   const Shape wide{size.tokens(), 4 * size.width};

@@ -8,8 +8,12 @@
 
 namespace mantissa {
 
+std::string SegmentSource::shortage(const std::string& request) const {
+  return fmt::format("out of memory: {}; use a smaller model or --micro-batch", request);
+}
+
 std::byte* Allocator::allocate(int64_t bytes) {
-  bytes = round_up(std::max<int64_t>(bytes, 1), kAlignment);
+  bytes = round_up(std::max<int64_t>(bytes, 1), keeps_ == Keeps::nothing ? 1 : kAlignment);
   const std::scoped_lock lock(mutex_);
   if (free_by_size_.empty() || free_by_size_.rbegin()->first < bytes) grow(bytes);
 
@@ -35,6 +39,7 @@ void Allocator::deallocate(std::byte* address) {
   free_by_size_.emplace(block->second.bytes, address);
   if (can_merge_with_next(block)) merge_with_next(block);
   if (block != blocks_.begin() && can_merge_with_next(std::prev(block))) merge_with_next(std::prev(block));
+  if (keeps_ == Keeps::nothing) release_unused_segments();
 }
 
 MemoryUse Allocator::use() const {
@@ -42,13 +47,25 @@ MemoryUse Allocator::use() const {
   return use_;
 }
 
+int64_t Allocator::idle_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  int64_t idle = 0;
+  for (const auto& [bytes, address] : free_by_size_) idle += bytes;
+  return idle;
+}
+
 void Allocator::grow(int64_t bytes) {
-  release_unused_segments();  // all too small for this request
+  if (keeps_ == Keeps::until_growth) release_unused_segments();  // all too small for this request
   const int64_t size = std::max(bytes, segment_bytes_);
-  std::byte* segment = source_.acquire(size + kReadableSlack);
+  std::byte* segment = source_.acquire(size);
   if (segment == nullptr) {
-    fail("out of memory: asked for {} with {} in use; use a smaller model or --micro-batch",
-         describe_bytes(static_cast<double>(bytes)), describe_bytes(static_cast<double>(use_.bytes)));
+    release_unused_segments();
+    segment = source_.acquire(size);
+  }
+  if (segment == nullptr) {
+    throw Error(source_.shortage(fmt::format("asked for {} with {} in use",
+                                             describe_bytes(static_cast<double>(bytes)),
+                                             describe_bytes(static_cast<double>(use_.bytes)))));
   }
   segments_[segment] = size;
   blocks_[segment] = {size, segment, true};
@@ -59,9 +76,10 @@ void Allocator::grow(int64_t bytes) {
 void Allocator::release_unused_segments() {
   std::erase_if(segments_, [this](const auto& entry) {
     const auto [segment, size] = entry;
-    if (free_by_size_.erase({size, segment}) == 0) return false;
+    if (!free_by_size_.contains({size, segment})) return false;
+    source_.release(segment, size);
+    free_by_size_.erase({size, segment});
     blocks_.erase(segment);
-    source_.release(segment, size + kReadableSlack);
     return true;
   });
 }

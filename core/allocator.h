@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <string>
 #include <utility>
 
 #include "core/device.h"
@@ -18,6 +19,8 @@ class SegmentSource {
   // Null when the memory cannot be had.
   virtual std::byte* acquire(int64_t bytes) = 0;
   virtual void release(std::byte* segment, int64_t bytes) = 0;
+  // The error for a request that could not be met, which is described as "asked for 1 GiB with 2 GiB in use".
+  virtual std::string shortage(const std::string& request) const;
 };
 
 // Carves tensors out of segments by best fit and merges freed neighbours, so that a step which repeats
@@ -25,16 +28,24 @@ class SegmentSource {
 class Allocator : Pinned {
  public:
   static constexpr int64_t kAlignment = 256;
-  // Vector code may read, but never write, this far past the end of any block.
-  static constexpr int64_t kReadableSlack = 256;
 
-  explicit Allocator(SegmentSource& source, int64_t segment_bytes = int64_t{64} << 20)
-      : source_(source), segment_bytes_(segment_bytes) {}
+  // What becomes of a segment that holds no tensor.
+  enum class Keeps : uint8_t {
+    until_growth,  // given back when a larger one is needed, which keeps resident memory low
+    all,           // given back only when memory runs out, for sources that are slow to release
+    nothing,       // every tensor is a segment of exactly its size
+  };
+
+  explicit Allocator(SegmentSource& source, Keeps keeps = Keeps::until_growth,
+                     int64_t segment_bytes = int64_t{64} << 20)
+      : source_(source), keeps_(keeps), segment_bytes_(keeps == Keeps::nothing ? 0 : segment_bytes) {}
   ~Allocator() { release_unused_segments(); }
 
   std::byte* allocate(int64_t bytes);
   void deallocate(std::byte* address);
   MemoryUse use() const;
+  // In its segments, but in no tensor.
+  int64_t idle_bytes() const;
 
  private:
   struct Block {
@@ -50,6 +61,7 @@ class Allocator : Pinned {
   void merge_with_next(Blocks::iterator block);
 
   SegmentSource& source_;
+  Keeps keeps_;
   int64_t segment_bytes_;
   mutable std::mutex mutex_;
   Blocks blocks_;
@@ -57,7 +69,5 @@ class Allocator : Pinned {
   std::map<std::byte*, int64_t> segments_;
   MemoryUse use_;
 };
-
-Allocator& allocator_of(Device device);
 
 }  // namespace mantissa

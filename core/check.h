@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <string_view>
 
+#include "core/device.h"
 #include "core/dtype.h"
 #include "core/error.h"
 #include "core/shape.h"
@@ -36,6 +37,13 @@ template <>
 struct fmt::formatter<mantissa::DType> : formatter<string_view> {
   auto format(mantissa::DType dtype, format_context& context) const {
     return formatter<string_view>::format(name_of(dtype), context);
+  }
+};
+
+template <>
+struct fmt::formatter<mantissa::Device> : formatter<string_view> {
+  auto format(mantissa::Device device, format_context& context) const {
+    return formatter<string_view>::format(name_of(device), context);
   }
 };
 

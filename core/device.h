@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace mantissa {
 
-// Where a tensor's memory lives and its kernels run.
-enum class Device : uint8_t { cpu };
+// Where a tensor's memory lives and its kernels run. A process has one GPU, which `World` picks.
+enum class Device : uint8_t { cpu, cuda };
+
+constexpr std::string_view name_of(Device device) { return device == Device::cpu ? "cpu" : "cuda"; }
 
 struct MemoryUse {
   int64_t bytes = 0;       // held by live tensors, workspaces included
@@ -14,5 +17,7 @@ struct MemoryUse {
 };
 
 MemoryUse memory_use(Device device = Device::cpu);
+// A GPU works behind the program. This waits for it; reading a value does so too.
+void synchronize(Device device);
 
 }  // namespace mantissa

@@ -1,16 +1,16 @@
 #include "core/host_limits.h"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <filesystem>
 #include <fstream>
 #include <limits>
 #include <string>
 #include <vector>
-
-#include "core/check.h"
-#include "core/text.h"
 
 namespace mantissa {
 namespace {
@@ -38,6 +38,12 @@ double free_machine_memory() {
 
 }  // namespace
 
+std::string host_name() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 double available_memory(int processes) {
   double shared = free_machine_memory();
   for (const auto& group : control_groups()) {
@@ -46,12 +52,6 @@ double available_memory(int processes) {
   rlimit address_space{};
   getrlimit(RLIMIT_AS, &address_space);
   return std::min(shared / processes, static_cast<double>(address_space.rlim_cur));
-}
-
-void require_memory(double bytes, int processes, std::string_view what, std::string_view remedy) {
-  const double available = available_memory(processes);
-  require(bytes <= available, "{} needs about {} of memory{}, but {} is available; {}", what,
-          describe_bytes(bytes), processes > 1 ? " per rank" : "", describe_bytes(available), remedy);
 }
 
 std::optional<double> processor_quota() {

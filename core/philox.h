@@ -14,7 +14,9 @@ struct PhiloxWords {
 MANTISSA_HOST_DEVICE PhiloxWords philox(PhiloxWords x, uint64_t key) {
   auto low_key = static_cast<uint32_t>(key);
   auto high_key = static_cast<uint32_t>(key >> 32);
+#ifndef __CUDACC__
 #pragma GCC unroll 10
+#endif
   for (int round = 0; round < 10; ++round) {
     const uint64_t first = uint64_t{0xD2511F53} * x.a;
     const uint64_t second = uint64_t{0xCD9E8D57} * x.c;
@@ -53,7 +55,10 @@ struct RandomStream {
 
   // Sixteen bits for one element: a block's halves in little-endian order.
   MANTISSA_HOST_DEVICE uint32_t noise(uint64_t element) const {
-    const PhiloxWords words = block(element / kNoisePerBlock);
+    return noise_in(block(element / kNoisePerBlock), element);
+  }
+
+  MANTISSA_HOST_DEVICE static uint32_t noise_in(const PhiloxWords& words, uint64_t element) {
     const uint32_t first_pair = (element & 2) == 0 ? words.a : words.b;
     const uint32_t second_pair = (element & 2) == 0 ? words.c : words.d;
     return (((element & 4) == 0 ? first_pair : second_pair) >> (16 * (element & 1))) & 0xFFFFU;

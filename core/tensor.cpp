@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/allocator.h"
 #include "core/check.h"
 #include "core/codec.h"
+#include "core/device_runtime.h"
 
 namespace mantissa {
 namespace {
@@ -21,6 +21,8 @@ Tensor from_values(const Shape& shape, DType dtype, const std::vector<T>& values
 template <class T>
 std::span<T> elements_of(const Tensor& tensor, DType dtype) {
   require(tensor.defined(), "the tensor is undefined");
+  require(tensor.device() == Device::cpu,
+          "the tensor is on the GPU; read it with to_floats() or to(Device::cpu)");
   require(tensor.dtype() == dtype, "the tensor holds {}, not {}", tensor.dtype(), dtype);
   return {tensor.data<T>(), static_cast<size_t>(tensor.elements())};
 }
@@ -32,8 +34,9 @@ Tensor Tensor::empty(const Shape& shape, DType dtype, Device device) {
   tensor.shape_ = shape;
   tensor.dtype_ = dtype;
   tensor.device_ = device;
-  tensor.storage_.reset(allocator_of(device).allocate(tensor.bytes()),
-                        [device](std::byte* address) { allocator_of(device).deallocate(address); });
+  Allocator& allocator = runtime_of(device).allocator();
+  tensor.storage_.reset(allocator.allocate(tensor.bytes()),
+                        [&allocator](std::byte* address) { allocator.deallocate(address); });
   return tensor;
 }
 
@@ -45,7 +48,7 @@ Tensor Tensor::zeros(const Shape& shape, DType dtype, Device device) {
 
 Tensor Tensor::scalar(float value, Device device) {
   Tensor tensor = empty({}, DType::fp32, device);
-  tensor.floats()[0] = value;
+  runtime_of(device).upload(tensor.data(), reinterpret_cast<const std::byte*>(&value), sizeof value);
   return tensor;
 }
 
@@ -80,16 +83,29 @@ Tensor Tensor::clone() const {
   return copy;
 }
 
+Tensor Tensor::to(Device device) const {
+  if (!defined() || device == device_) return *this;
+  Tensor copy = empty(shape_, dtype_, device);
+  copy.copy_from(*this);
+  return copy;
+}
+
 void Tensor::copy_from(const Tensor& source) const {
   require(defined() && source.defined(), "copy: the tensor is undefined");
   require(source.shape_ == shape_ && source.dtype_ == dtype_, "copy: {} {} does not match {} {}",
           source.dtype_, source.shape_, dtype_, shape_);
-  std::memmove(data(), source.data(), bytes());
+  if (source.device_ == device_) return runtime_of(device_).copy(data(), source.data(), bytes());
+  if (source.device_ == Device::cpu) return runtime_of(device_).upload(data(), source.data(), bytes());
+  constexpr int64_t kPiece = int64_t{16} << 20;  // bounds the pinned memory
+  for (int64_t first = 0; first < bytes(); first += kPiece) {
+    const int64_t count = std::min(kPiece, bytes() - first);
+    std::memcpy(data() + first, runtime_of(source.device_).download(source.data() + first, count)(), count);
+  }
 }
 
 void Tensor::zero() const {
   require(defined(), "zero: the tensor is undefined");
-  std::memset(data(), 0, bytes());
+  runtime_of(device_).zero(data(), bytes());
 }
 
 std::span<float> Tensor::floats() const { return elements_of<float>(*this, DType::fp32); }
@@ -97,6 +113,7 @@ std::span<float> Tensor::floats() const { return elements_of<float>(*this, DType
 std::span<int32_t> Tensor::ints() const { return elements_of<int32_t>(*this, DType::int32); }
 
 std::vector<float> Tensor::to_floats() const {
+  if (device_ != Device::cpu) return to(Device::cpu).to_floats();
   if (dtype_ != DType::bf16 && dtype_ != DType::fp16) return {floats().begin(), floats().end()};
   const ElementFormat format = element_of(dtype_);
   std::vector<float> values(elements());

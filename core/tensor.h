@@ -40,13 +40,16 @@ class Tensor {
   Tensor slice(int64_t first, int64_t count) const;
 
   Tensor clone() const;
+  // The tensor itself if it is on that device, and otherwise a copy.
+  Tensor to(Device device) const;
+  // The source may be on another device.
   void copy_from(const Tensor& source) const;
   void zero() const;
 
-  // The elements in place; these throw unless the dtype is `fp32`, or `int32`.
+  // The elements in place; these throw unless they are on the CPU, and `fp32` or `int32`.
   std::span<float> floats() const;
   std::span<int32_t> ints() const;
-  // A copy of the values of any floating dtype, and the value of a tensor with one element.
+  // A copy of the values of any floating dtype on any device, and the value of a tensor with one element.
   std::vector<float> to_floats() const;
   float item() const;
 

@@ -32,19 +32,31 @@ AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec) {
   const Shape& shape = qkv.shape();
   AttentionOutputs out{Tensor::empty(shape.with(-1, spec.heads.query_columns()), qkv.dtype(), qkv.device()),
                        Tensor::empty({shape[0], spec.heads.queries, shape[1]}, DType::fp32, qkv.device())};
-  backend<AttentionKernels>(qkv.device()).forward(qkv, spec, out);
+  backend<AttentionKernels>("attention", qkv, spec.cache).forward(qkv, spec, out);
   return out;
 }
 
-Tensor attention_backward(const Tensor& qkv, const Tensor& log_weights, const Tensor& gradient,
+AttentionOutputs kept_for_backward(const AttentionOutputs& out) {
+  const bool with_values = backend<AttentionKernels>(out.values.device()).backward_reads_values();
+  return {with_values ? out.values : Tensor(), out.log_weights};
+}
+
+Tensor attention_backward(const Tensor& qkv, const AttentionOutputs& kept, const Tensor& gradient,
                           const AttentionSpec& spec) {
   check_heads(qkv, spec.heads);
   require(!spec.cache.defined(), "attention: there is no gradient through a key-value cache");
   require_floating("attention", gradient, qkv.shape().with(-1, spec.heads.query_columns()));
-  require_tensor("attention", log_weights, DType::fp32, qkv.rows() * spec.heads.queries);
+  require_tensor("attention", kept.log_weights, DType::fp32, qkv.rows() * spec.heads.queries);
+  const auto& kernels = backend<AttentionKernels>("attention", qkv, kept.values, kept.log_weights, gradient);
+  if (kernels.backward_reads_values())
+    require_tensor("attention", kept.values, qkv.dtype(), gradient.elements());
   Tensor out = empty_like(qkv);
-  backend<AttentionKernels>(qkv.device()).backward(qkv, log_weights, gradient, spec, out);
+  kernels.backward(qkv, kept, gradient, spec, out);
   return out;
+}
+
+std::string attention_path(const Shape& sequences, DType dtype, const AttentionSpec& spec, Device device) {
+  return backend<AttentionKernels>(device).path(sequences, dtype, spec);
 }
 
 Tensor rotate(const Tensor& qkv, const Heads& heads, const Tensor& turns, bool inverse) {
@@ -52,7 +64,7 @@ Tensor rotate(const Tensor& qkv, const Heads& heads, const Tensor& turns, bool i
   require(heads.size % 2 == 0, "rope: the head size {} is odd", heads.size);
   require_tensor("rope", turns, DType::fp32, qkv.shape()[1] * heads.size);
   Tensor out = empty_like(qkv);
-  backend<AttentionKernels>(qkv.device()).rotate(qkv, heads, turns, inverse, out);
+  backend<AttentionKernels>("rope", qkv, turns).rotate(qkv, heads, turns, inverse, out);
   return out;
 }
 

@@ -2,6 +2,8 @@
 
 // Attention over `qkv`, which is [batch, tokens, heads.columns()]. The matrix of scores is never stored.
 
+#include <string>
+
 #include "core/heads.h"
 #include "core/tensor.h"
 
@@ -22,9 +24,14 @@ struct AttentionOutputs {
 };
 
 AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec);
+// What backward needs of the outputs on their device.
+AttentionOutputs kept_for_backward(const AttentionOutputs& out);
 // The gradient at `qkv`. There is none through a cache.
-Tensor attention_backward(const Tensor& qkv, const Tensor& log_weights, const Tensor& gradient,
+Tensor attention_backward(const Tensor& qkv, const AttentionOutputs& kept, const Tensor& gradient,
                           const AttentionSpec& spec);
+
+// How the device attends over sequences of this shape, [batch, tokens], in words.
+std::string attention_path(const Shape& sequences, DType dtype, const AttentionSpec& spec, Device device);
 
 // Rotates each query and key head, pairing element i with element i + size/2. `turns` is FP32 [tokens, size]:
 // a token's cosines, then its sines. The inverse rotation is also the gradient.
@@ -33,11 +40,14 @@ Tensor rotate(const Tensor& qkv, const Heads& heads, const Tensor& turns, bool i
 class AttentionKernels {
  public:
   static const AttentionKernels& cpu();
+  static const AttentionKernels& cuda();
   virtual ~AttentionKernels() = default;
 
   // A cache already holds the new keys and values.
   virtual void forward(const Tensor& qkv, const AttentionSpec& spec, const AttentionOutputs& out) const = 0;
-  virtual void backward(const Tensor& qkv, const Tensor& log_weights, const Tensor& gradient,
+  virtual bool backward_reads_values() const = 0;
+  virtual std::string path(const Shape& sequences, DType dtype, const AttentionSpec& spec) const = 0;
+  virtual void backward(const Tensor& qkv, const AttentionOutputs& kept, const Tensor& gradient,
                         const AttentionSpec& spec, const Tensor& out) const = 0;
   virtual void rotate(const Tensor& qkv, const Heads& heads, const Tensor& turns, bool inverse,
                       const Tensor& out) const = 0;

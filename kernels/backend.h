@@ -11,8 +11,16 @@
 namespace mantissa::kernels {
 
 template <class Family>
-const Family& backend(Device /*device*/) {
-  return Family::cpu();
+const Family& backend(Device device) {
+  return device == Device::cpu ? Family::cpu() : Family::cuda();
+}
+
+// The backend of the device that holds all of the tensors that are defined.
+template <class Family, class... Others>
+const Family& backend(std::string_view kernel, const Tensor& first, const Others&... others) {
+  require(((!others.defined() || others.device() == first.device()) && ...),
+          "{}: one tensor is on the CPU and another on the GPU; move one with to(device)", kernel);
+  return backend<Family>(first.device());
 }
 
 inline void require_floating(std::string_view kernel, const Tensor& tensor) {

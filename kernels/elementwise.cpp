@@ -5,8 +5,9 @@
 namespace mantissa::kernels {
 namespace {
 
-const ElementwiseKernels& backend_of(const Tensor& tensor) {
-  return backend<ElementwiseKernels>(tensor.device());
+template <class... Tensors>
+const ElementwiseKernels& backend_of(const Tensors&... tensors) {
+  return backend<ElementwiseKernels>("element-wise op", tensors...);
 }
 
 Shape halved(const Tensor& gate_up) {
@@ -25,7 +26,7 @@ void fill(const Tensor& out, float value) {
 void convert(const Tensor& x, const Tensor& out) {
   require_floating("convert", out);
   require_floating("convert", x, out.shape());
-  backend_of(x).convert(x, out);
+  backend_of(x, out).convert(x, out);
 }
 
 Tensor converted(const Tensor& x, DType dtype) {
@@ -46,7 +47,7 @@ Tensor unary_backward(Unary op, const Tensor& x, const Tensor& gradient) {
   require_floating("element-wise op", x);
   require_floating("element-wise op", gradient, x.shape());
   Tensor out = empty_like(x);
-  backend_of(x).unary_backward(op, x, gradient, out);
+  backend_of(x, gradient).unary_backward(op, x, gradient, out);
   return out;
 }
 
@@ -56,7 +57,7 @@ void binary(Binary op, const Tensor& a, const Tensor& b, const Tensor& out) {
     require(tensor->elements() == out.elements() || tensor->elements() == 1,
             "arithmetic: {} does not match {}", tensor->shape(), out.shape());
   }
-  backend_of(out).binary(op, a, b, out);
+  backend_of(out, a, b).binary(op, a, b, out);
 }
 
 Tensor swiglu(const Tensor& gate_up) {
@@ -68,8 +69,20 @@ Tensor swiglu(const Tensor& gate_up) {
 Tensor swiglu_backward(const Tensor& gate_up, const Tensor& gradient) {
   require_floating("swiglu", gradient, halved(gate_up));
   Tensor out = empty_like(gate_up);
-  backend_of(out).swiglu_backward(gate_up, gradient, out);
+  backend_of(out, gradient).swiglu_backward(gate_up, gradient, out);
   return out;
+}
+
+Shape Activated::shape() const { return activation.gated ? halved(x) : x.shape(); }
+
+Tensor Activated::value() const {
+  if (activation.gated) return swiglu(x);
+  return activation.op ? unary(*activation.op, x) : x;
+}
+
+Tensor Activated::backward(const Tensor& gradient) const {
+  if (activation.gated) return swiglu_backward(x, gradient);
+  return activation.op ? unary_backward(*activation.op, x, gradient) : gradient;
 }
 
 }  // namespace mantissa::kernels

@@ -2,6 +2,8 @@
 
 // Kernels that treat each element alone. They compute in FP32 and round once, to the output's dtype.
 
+#include <optional>
+
 #include "core/tensor.h"
 
 namespace mantissa::kernels {
@@ -25,9 +27,27 @@ void binary(Binary op, const Tensor& a, const Tensor& b, const Tensor& out);
 Tensor swiglu(const Tensor& gate_up);
 Tensor swiglu_backward(const Tensor& gate_up, const Tensor& gradient);
 
+// One of the functions above, or none.
+struct Activation {
+  std::optional<Unary> op{};
+  bool gated = false;  // SwiGLU, whatever `op` is
+};
+
+// A tensor with an activation that is yet to be applied, so that a quantiser can do that as it reads.
+struct Activated {
+  Tensor x;
+  Activation activation{};
+
+  Shape shape() const;
+  Tensor value() const;
+  // From the gradient at the value to that at `x`.
+  Tensor backward(const Tensor& gradient) const;
+};
+
 class ElementwiseKernels {
  public:
   static const ElementwiseKernels& cpu();
+  static const ElementwiseKernels& cuda();
   virtual ~ElementwiseKernels() = default;
 
   virtual void fill(const Tensor& out, float value) const = 0;

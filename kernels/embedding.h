@@ -4,7 +4,8 @@
 
 namespace mantissa::kernels {
 
-// The FP32 rows of `table` that the int32 `ids` name. An id outside the table is an error.
+// The FP32 rows of `table` that the int32 `ids` name. An id outside the table is an error, which
+// a GPU reports when the host next waits for it.
 Tensor embed(const Tensor& table, const Tensor& ids);
 
 // Adds each row of `gradient` to its id's row of the FP32 `table_gradient`, in the order of the ids.
@@ -13,6 +14,7 @@ void embed_backward(const Tensor& gradient, const Tensor& ids, const Tensor& tab
 class EmbeddingKernels {
  public:
   static const EmbeddingKernels& cpu();
+  static const EmbeddingKernels& cuda();
   virtual ~EmbeddingKernels() = default;
 
   virtual void forward(const Tensor& table, const Tensor& ids, const Tensor& out) const = 0;

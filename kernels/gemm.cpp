@@ -15,7 +15,17 @@ void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
   require(!options.accumulate || out.dtype() == DType::fp32, "gemm: sums are kept in fp32, not {}",
           out.dtype());
   if (options.bias.defined()) require_tensor("gemm", options.bias, DType::fp32, right[1]);
-  if (out.elements() > 0) backend<GemmKernels>(out.device()).gemm(a, b, out, options);
+  if (out.elements() > 0)
+    backend<GemmKernels>("gemm", out, a.codes, b.codes, options.bias).gemm(a, b, out, options);
+}
+
+bool exact_in_bf16(const QuantSpec& spec) {
+  constexpr int kSignificantBits = 8;
+  const ElementFormat& element = spec.element;
+  if (element.kind == ElementFormat::Kind::codebook || spec.block_scale == BlockScale::fp32) return false;
+  const int bits =
+      element.kind == ElementFormat::Kind::integer ? element.bits - 1 : element.mantissa_bits + 1;
+  return bits + (spec.block_scale == BlockScale::e4m3 ? 4 : 0) <= kSignificantBits;
 }
 
 std::string gemm_path(const QuantSpec& a, const QuantSpec& b, Device device) {

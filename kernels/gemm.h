@@ -14,16 +14,19 @@ struct GemmOptions {
 };
 
 // out = a × b, for operands in any two formats. The stored values are multiplied as they are and summed in
-// FP32, and the sum is rounded once, to the dtype of `out`.
+// FP32, and the sum is rounded once, to the dtype of `out`. A GPU rounds the bias to that dtype too.
 void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
           const GemmOptions& options = {});
 
+// Whether BF16 holds every element times its block scale.
+bool exact_in_bf16(const QuantSpec& spec);
 // How this device multiplies the two formats, in words.
 std::string gemm_path(const QuantSpec& a, const QuantSpec& b, Device device);
 
 class GemmKernels {
  public:
   static const GemmKernels& cpu();
+  static const GemmKernels& cuda();
   virtual ~GemmKernels() = default;
 
   virtual void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,

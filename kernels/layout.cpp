@@ -58,7 +58,7 @@ void copy_along(int axis, int64_t count, const Tensor& from, int64_t from_first,
   require(from.dtype() == to.dtype() && box == to.shape().with(axis, count),
           "{} {} and {} {} differ in more than axis {}", from.dtype(), from.shape(), to.dtype(), to.shape(),
           axis);
-  backend<LayoutKernels>(to.device()).copy(box, source, destination);
+  backend<LayoutKernels>("copy", to, from).copy(box, source, destination);
 }
 
 }  // namespace mantissa::kernels

@@ -26,6 +26,7 @@ struct Strided {
 class LayoutKernels {
  public:
   static const LayoutKernels& cpu();
+  static const LayoutKernels& cuda();
   virtual ~LayoutKernels() = default;
 
   virtual void copy(const Shape& box, const Strided& from, const Strided& to) const = 0;

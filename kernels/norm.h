@@ -37,6 +37,7 @@ void norm_backward(const Tensor& input, const Tensor& statistics, const NormWeig
 class NormKernels {
  public:
   static const NormKernels& cpu();
+  static const NormKernels& cuda();
   virtual ~NormKernels() = default;
 
   virtual void forward(const Tensor& x, const Tensor& branch, const NormWeights& weights,

@@ -5,9 +5,10 @@
 namespace mantissa::kernels {
 namespace {
 
-const OptimizerKernels& backend_of(const Tensor& state) {
+template <class... Tensors>
+const OptimizerKernels& backend_of(const Tensor& state, const Tensors&... tensors) {
   require(state.defined() && state.bytes() == sizeof(StepState), "optimiser: the step's state is missing");
-  return backend<OptimizerKernels>(state.device());
+  return backend<OptimizerKernels>("optimiser", state, tensors...);
 }
 
 }  // namespace
@@ -16,7 +17,8 @@ void decide_step(const Tensor& state, const StepEvidence& evidence, const StepRu
   require_tensor("optimiser", evidence.loss_and_count, DType::fp32, 2);
   require_tensor("optimiser", evidence.gradient_squares, DType::fp32, 1);
   require_tensor("optimiser", evidence.non_finite, DType::int32, 1);
-  backend_of(state).decide_step(state, evidence, rule);
+  backend_of(state, evidence.loss_and_count, evidence.gradient_squares, evidence.non_finite)
+      .decide_step(state, evidence, rule);
 }
 
 void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Tensor& state) {
@@ -27,7 +29,9 @@ void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Ten
     require_tensor("adamw", *buffer, DType::fp32, elements);
   }
   if (buffers.working.defined()) require_floating("adamw", buffers.working, buffers.masters.shape());
-  backend_of(state).adamw(buffers, settings, state);
+  backend_of(state, buffers.masters, buffers.gradients, buffers.first_moments, buffers.second_moments,
+             buffers.working, buffers.decays)
+      .adamw(buffers, settings, state);
 }
 
 }  // namespace mantissa::kernels

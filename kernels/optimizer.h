@@ -25,6 +25,10 @@ struct AdamWBuffers {
   Tensor decays;   // a byte for each granule: whether weight decay applies
 };
 
+// The moments of a weight without gradient decay for ever. Below this they become zero, before they turn
+// subnormal and slow; an update that small is far below a weight's last bit.
+constexpr float kSmallestMoment = 0x1p-110F;
+
 struct AdamWSettings {
   double lr, beta1, beta2, epsilon, weight_decay;
 };
@@ -35,6 +39,7 @@ void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Ten
 class OptimizerKernels {
  public:
   static const OptimizerKernels& cpu();
+  static const OptimizerKernels& cuda();
   virtual ~OptimizerKernels() = default;
 
   virtual void decide_step(const Tensor& state, const StepEvidence& evidence, const StepRule& rule) const = 0;

@@ -5,17 +5,76 @@
 
 namespace mantissa::kernels {
 
-QuantizedTensor quantize(const Tensor& x, const QuantSpec& spec, const QuantizeOptions& options) {
-  require_floating("quantize", x);
-  if (spec.element == element_of(x.dtype())) return QuantizedTensor::plain(x);
+namespace {
+
+const QuantizeKernels& checked_backend(const Tensor& x, const QuantSpec& spec,
+                                       const QuantizeOptions& options) {
   spec.validate();
   for (const Tensor* word : {&options.non_finite, &options.observed_amax}) {
     if (word->defined()) require_tensor("quantize", *word, DType::int32, 1);
   }
   if (options.multiplier.defined()) require_tensor("quantize", options.multiplier, DType::fp32, 1);
-  const bool own_scale = spec.tensor_scale != TensorScale::none && !options.multiplier.defined();
+  return backend<QuantizeKernels>("quantize", x, options.non_finite, options.observed_amax,
+                                  options.multiplier);
+}
+
+bool needs_amax(const QuantSpec& spec, const QuantizeOptions& options) {
+  return spec.tensor_scale != TensorScale::none && !options.multiplier.defined();
+}
+
+Orientations quantize_fused(Activated x, const Reading* over_columns, const Reading* over_rows) {
+  Tensor largest;
+  for (const Reading* reading : {over_columns, over_rows}) {
+    if (reading == nullptr) continue;
+    checked_backend(x.x, reading->spec, reading->options);
+    if (largest.defined() || !needs_amax(reading->spec, reading->options)) continue;
+    x = {x.value()};
+    largest = amax(x.x);
+  }
+  const int64_t rows = x.x.rows();
+  const int64_t columns = x.x.columns() / (x.activation.gated ? 2 : 1);
+  const Device device = x.x.device();
+  Orientations out;
+  if (over_columns != nullptr)
+    out.over_columns = QuantizedTensor::empty(over_columns->spec, rows, columns, device);
+  if (over_rows != nullptr)
+    out.over_rows = {QuantizedTensor::empty(over_rows->spec.transposed(), columns, rows, device), true};
+  const auto options_of = [](const Reading* reading) {
+    return reading != nullptr ? reading->options : QuantizeOptions();
+  };
+  backend<QuantizeKernels>(device).quantize_fused(x, largest, options_of(over_columns), options_of(over_rows),
+                                                  out);
+  return out;
+}
+
+}  // namespace
+
+QuantizedTensor quantize(const Tensor& x, const QuantSpec& spec, const QuantizeOptions& options) {
+  require_floating("quantize", x);
+  if (spec.element == element_of(x.dtype())) return QuantizedTensor::plain(x);
+  const QuantizeKernels& kernels = checked_backend(x, spec, options);
   QuantizedTensor out = QuantizedTensor::empty(spec, x.rows(), x.columns(), x.device());
-  backend<QuantizeKernels>(x.device()).quantize(x, own_scale ? amax(x) : Tensor(), options, out);
+  kernels.quantize(x, needs_amax(spec, options) ? amax(x) : Tensor(), options, out);
+  return out;
+}
+
+Orientations quantize_both(const Activated& x, const Reading* over_columns, const Reading* over_rows) {
+  require_floating("quantize", x.x);
+  const auto& kernels = backend<QuantizeKernels>(x.x.device());
+  const bool fuses_columns = over_columns == nullptr || kernels.fuses(over_columns->spec);
+  const bool fuses_rows = over_rows == nullptr || kernels.fuses(over_rows->spec.transposed());
+  if (fuses_columns && fuses_rows) return quantize_fused(x, over_columns, over_rows);
+
+  const Tensor value = x.value();
+  Orientations out;
+  if (over_columns != nullptr) out.over_columns = quantize(value, over_columns->spec, over_columns->options);
+  if (over_rows == nullptr) return out;
+  if (fuses_rows) {
+    out.over_rows = quantize_fused({value}, nullptr, over_rows).over_rows;
+  } else {
+    out.over_rows.matrix =
+        over_rows == over_columns ? out.over_columns : quantize(value, over_rows->spec, over_rows->options);
+  }
   return out;
 }
 
@@ -36,7 +95,9 @@ void commit_scales(const DelayedScales& scales, int64_t position, const Tensor& 
   require_tensor("commit scales", loss_scales, DType::fp32, 2);
   require(position >= 0 && position < scales.history.columns(), "commit scales: {} is outside the history",
           position);
-  backend<QuantizeKernels>(loss_scales.device()).commit_scales(scales, position, loss_scales);
+  backend<QuantizeKernels>("commit scales", loss_scales, scales.history, scales.observed, scales.targets,
+                           scales.is_gradient, scales.multipliers)
+      .commit_scales(scales, position, loss_scales);
 }
 
 }  // namespace mantissa::kernels

@@ -2,6 +2,7 @@
 
 #include "core/philox.h"
 #include "core/quantized_tensor.h"
+#include "kernels/elementwise.h"
 
 namespace mantissa::kernels {
 
@@ -23,6 +24,28 @@ QuantizedTensor quantize(const Tensor& x, const QuantSpec& spec, const QuantizeO
 
 Tensor dequantize(const QuantizedTensor& matrix, DType dtype = DType::fp32);
 
+// How one GEMM reads a tensor.
+struct Reading {
+  QuantSpec spec;
+  QuantizeOptions options{};
+};
+
+// The operand of a GEMM that sums over a tensor's rows. Tensor cores want that axis last, so a backend may
+// store the transpose.
+struct SummedOverRows {
+  QuantizedTensor matrix;
+  bool transposed = false;
+};
+
+struct Orientations {
+  QuantizedTensor over_columns;
+  SummedOverRows over_rows;
+};
+
+// Rounds a tensor for the GEMM that sums over its columns and for the one that sums over its rows, with the
+// codes that `quantize` gives. Either reading may be null, and both may be the same one.
+Orientations quantize_both(const Activated& x, const Reading* over_columns, const Reading* over_rows);
+
 // The state of delayed scaling, with one entry or row for each scaled tensor.
 struct DelayedScales {
   Tensor observed;     // int32: the amax bits seen since the last commit
@@ -39,11 +62,18 @@ void commit_scales(const DelayedScales& scales, int64_t position, const Tensor& 
 class QuantizeKernels {
  public:
   static const QuantizeKernels& cpu();
+  static const QuantizeKernels& cuda();
   virtual ~QuantizeKernels() = default;
 
   // `amax` is defined when the tensor scale is to follow from it.
   virtual void quantize(const Tensor& x, const Tensor& amax, const QuantizeOptions& options,
                         const QuantizedTensor& out) const = 0;
+  // Whether `quantize_fused` can write this format.
+  virtual bool fuses(const QuantSpec& /*spec*/) const { return false; }
+  // One pass over `x` for both outputs, either of which may be undefined. `out.over_rows` is the transpose.
+  virtual void quantize_fused(const Activated& /*x*/, const Tensor& /*amax*/,
+                              const QuantizeOptions& /*over_columns*/, const QuantizeOptions& /*over_rows*/,
+                              const Orientations& /*out*/) const {}
   virtual void dequantize(const QuantizedTensor& matrix, const Tensor& out) const = 0;
   virtual void commit_scales(const DelayedScales& scales, int64_t position,
                              const Tensor& loss_scales) const = 0;

@@ -15,6 +15,7 @@ Tensor dropout(const Tensor& x, float rate, const Noise& noise);
 class RandomKernels {
  public:
   static const RandomKernels& cpu();
+  static const RandomKernels& cuda();
   virtual ~RandomKernels() = default;
 
   // Box and Muller's method: block i gives elements 2i and 2i + 1 of the stream, from its first two words.

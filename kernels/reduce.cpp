@@ -17,7 +17,7 @@ Tensor sum(const Tensor& x, int axis) {
 void add_rows_to(const Tensor& x, const Tensor& total) {
   require_floating("sum", x);
   require_tensor("sum", total, DType::fp32, x.columns());
-  backend<ReduceKernels>(x.device()).sum(x.reshape({1, x.rows(), x.columns()}), total, true);
+  backend<ReduceKernels>("sum", x, total).sum(x.reshape({1, x.rows(), x.columns()}), total, true);
 }
 
 Tensor sum_of_squares(const Tensor& x) {

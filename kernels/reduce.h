@@ -6,9 +6,6 @@
 
 namespace mantissa::kernels {
 
-// Up to this many terms along any axis but the last are added strictly in order.
-constexpr int64_t kTermsInOrder = 128;
-
 // The FP32 sum along `axis`, which the result lacks.
 Tensor sum(const Tensor& x, int axis);
 // Adds the sum of a matrix's rows to the FP32 vector `total`.
@@ -21,6 +18,7 @@ Tensor amax(const Tensor& x);
 class ReduceKernels {
  public:
   static const ReduceKernels& cpu();
+  static const ReduceKernels& cuda();
   virtual ~ReduceKernels() = default;
 
   // `x` is [outer, terms, inner], and `out` has outer × inner elements.

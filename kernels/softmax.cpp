@@ -15,7 +15,7 @@ Tensor softmax_backward(const Tensor& probabilities, const Tensor& gradient) {
   require_floating("softmax", probabilities);
   require_floating("softmax", gradient, probabilities.shape());
   Tensor out = empty_like(gradient, DType::fp32);
-  backend<SoftmaxKernels>(out.device()).backward(probabilities, gradient, out);
+  backend<SoftmaxKernels>("softmax", probabilities, gradient).backward(probabilities, gradient, out);
   return out;
 }
 
@@ -28,7 +28,11 @@ void cross_entropy(const CrossEntropyArguments& arguments) {
     require_floating("cross-entropy", arguments.gradient, logits.shape());
     require_tensor("cross-entropy", arguments.upstream, DType::fp32, 1);
   }
-  backend<SoftmaxKernels>(logits.device()).cross_entropy(arguments);
+  require(arguments.padding >= 0 && arguments.padding < logits.columns(),
+          "cross-entropy: there are no classes");
+  backend<SoftmaxKernels>("cross-entropy", logits, arguments.targets, arguments.losses, arguments.gradient,
+                          arguments.upstream)
+      .cross_entropy(arguments);
 }
 
 }  // namespace mantissa::kernels

@@ -17,14 +17,17 @@ struct CrossEntropyArguments {
   // Optional: the gradient at the logits is written, times the FP32 scalar `upstream`.
   Tensor gradient{};
   Tensor upstream{};
+  // How many of each row's last logits are padding: no classes, and with a gradient of zero.
+  int64_t padding = 0;
 };
 
-// A target outside the logits is an error.
+// A target outside the logits is an error, which a GPU reports when the host next waits for it.
 void cross_entropy(const CrossEntropyArguments& arguments);
 
 class SoftmaxKernels {
  public:
   static const SoftmaxKernels& cpu();
+  static const SoftmaxKernels& cuda();
   virtual ~SoftmaxKernels() = default;
 
   virtual void forward(const Tensor& x, const Tensor& out) const = 0;

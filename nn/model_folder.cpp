@@ -150,7 +150,8 @@ void save_model(Transformer& model, const std::filesystem::path& folder, const S
   make_folder(folder);
   write_weight_files(folder, tensors, options.max_file_bytes, [&](size_t index) {
     const auto& [rows, transposed] = sources[index];
-    return kernels::converted(transposed ? kernels::transpose(rows, 0, 1) : rows, options.dtype);
+    return kernels::converted(transposed ? kernels::transpose(rows, 0, 1) : rows, options.dtype)
+        .to(Device::cpu);
   });
   for (const auto& [name, content] : options.extras.files) write_file(folder / name, content);
   write_file(folder / "config.json", config);  // last, so that a folder with a config is whole

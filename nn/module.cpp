@@ -8,9 +8,10 @@ int64_t Module::parameter_count() const {
   return count;
 }
 
-void Module::initialize(uint64_t seed) {
+void Module::initialize(uint64_t seed, Device device) {
   for (Parameter* parameter : parameters()) {
-    if (!parameter->has_value()) parameter->move_to(Tensor::empty(parameter->shape()), {}, seed);
+    if (!parameter->has_value())
+      parameter->move_to(Tensor::empty(parameter->shape(), DType::fp32, device), {}, seed);
   }
 }
 

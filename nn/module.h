@@ -20,7 +20,7 @@ class Module : public ParameterOwner {
 
   int64_t parameter_count() const;
   // Gives starting values to the parameters that have none, for use without an `Engine`.
-  void initialize(uint64_t seed = 1);
+  void initialize(uint64_t seed = 1, Device device = Device::cpu);
 };
 
 }  // namespace mantissa

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "autograd/activated_linear.h"
 #include "autograd/ops.h"
 #include "core/check.h"
 #include "nn/rope_table.h"
@@ -33,6 +34,14 @@ LinearOptions out_of_branch(const TransformerConfig& config, bool llama_bias) {
           .deviation = kDeviation / std::sqrt(2 * static_cast<float>(config.layers))};
 }
 
+kernels::Activation activation_of(const TransformerConfig& config) {
+  using kernels::Unary;
+  if (config.is_llama()) return {.gated = true};
+  if (config.activation == Activation::gelu_tanh) return {Unary::gelu_tanh};
+  if (config.activation == Activation::gelu) return {Unary::gelu_erf};
+  return {config.activation == Activation::relu ? Unary::relu : Unary::silu};
+}
+
 Tensor positions(int64_t count) {
   std::vector<int32_t> ids(count);
   std::iota(ids.begin(), ids.end(), 0);
@@ -54,21 +63,16 @@ Block::Block(Module* parent, std::string_view name, const TransformerConfig& con
       mlp_out(this, "mlp_out", config.hidden_width(), config.width, out_of_branch(config, config.mlp_bias)),
       config_(config) {}
 
-Var Block::operator()(const Var& x, const Tensor& turns) {
+Residual Block::operator()(const Residual& x, const Tensor& turns) {
   const Heads heads = config_.attention_heads();
-  const Normed first = attention_norm.after_adding(x, {});
+  const Normed first = attention_norm.after_adding(x.stream, x.branch);
   Var projected = qkv(first.normed);
   if (config_.is_llama()) projected = rope(projected, heads, turns);
   const Normed second = mlp_norm.after_adding(
       first.stream, dropout(attention_out(attention(projected, heads)), config_.dropout));
-  return second.stream + dropout(mlp_out(activate(mlp_in(second.normed))), config_.dropout);
-}
-
-Var Block::activate(const Var& x) const {
-  if (config_.is_llama()) return swiglu(x);
-  if (config_.activation == Activation::gelu_tanh) return gelu_tanh(x);
-  if (config_.activation == Activation::gelu) return gelu(x);
-  return config_.activation == Activation::relu ? relu(x) : silu(x);
+  const Var mixed = activated_linear(mlp_in(second.normed), activation_of(config_), mlp_out.weight,
+                                     mlp_out.bias ? &*mlp_out.bias : nullptr);
+  return {second.stream, dropout(mixed, config_.dropout)};
 }
 
 Transformer::Transformer(Module* parent, std::string_view name, const TransformerConfig& config)
@@ -93,15 +97,19 @@ Logits Transformer::operator()(const Tensor& tokens) {
           "the transformer takes [batch, tokens], with 1 to {} tokens, not {}", config_.context,
           tokens.shape());
   const int64_t length = tokens.columns();
-  if (config_.is_llama() && (!turns_.defined() || turns_.rows() < length))
-    turns_ = rope_table(config_, length);
-  const Tensor turns = turns_.defined() ? turns_.slice(0, length) : Tensor();
+  if (!per_position_.defined() || per_position_.shape()[0] < length ||
+      per_position_.device() != tokens.device()) {
+    per_position_ =
+        (config_.is_llama() ? rope_table(config_, length) : positions(length)).to(tokens.device());
+  }
+  const Tensor per_position = per_position_.slice(0, length);
 
-  Var x = token_embedding(tokens);
-  if (position_embedding) x = x + (*position_embedding)(positions(length));
-  x = dropout(x, config_.dropout);
-  for (Block& block : blocks) x = block(x, turns);
-  return {(*final_norm)(x), head ? &head->weight : &token_embedding.weight};
+  Var embedded = token_embedding(tokens);
+  if (position_embedding) embedded = embedded + (*position_embedding)(per_position);
+  Residual x{dropout(embedded, config_.dropout)};
+  for (Block& block : blocks) x = block(x, config_.is_llama() ? per_position : Tensor());
+  return {final_norm->after_adding(x.stream, x.branch).normed,
+          head ? &head->weight : &token_embedding.weight};
 }
 
 }  // namespace mantissa

@@ -8,13 +8,19 @@
 
 namespace mantissa {
 
+// The sum `stream` + `branch`, not yet taken, so that the next norm can take it in its own pass.
+struct Residual {
+  Var stream;
+  Var branch{};  // optional
+};
+
 // Attention and an MLP, each after a norm and added to the FP32 residual stream.
 class Block : public Module {
  public:
   Block(Module* parent, std::string_view name, const TransformerConfig& config);
 
   // `turns` are RoPE's, for Llama.
-  Var operator()(const Var& x, const Tensor& turns);
+  Residual operator()(const Residual& x, const Tensor& turns);
 
   Norm attention_norm;
   Linear qkv;  // queries, keys and values in one GEMM
@@ -24,8 +30,6 @@ class Block : public Module {
   Linear mlp_out;
 
  private:
-  Var activate(const Var& x) const;
-
   TransformerConfig config_;
 };
 
@@ -48,7 +52,7 @@ class Transformer : public Module {
 
  private:
   TransformerConfig config_;
-  Tensor turns_;  // grown to the longest sequence so far
+  Tensor per_position_;  // Llama's turns or GPT-2's position ids, grown to the longest sequence so far
 };
 
 }  // namespace mantissa

@@ -13,6 +13,7 @@ class FlatParameters : Pinned {
   struct Segment {
     Parameter* parameter;
     int64_t first;
+    int64_t length;  // with the padding
   };
 
   // Takes over the values of the parameters, initialising those that have none.
@@ -27,6 +28,9 @@ class FlatParameters : Pinned {
   const Tensor& rounded() const { return rounded_; }
   // Allocated on first use, which evaluation never makes.
   const Tensor& gradients();
+  // Until they are released, nothing may take the gradients of these segments.
+  void hold_gradients(size_t first, size_t count);
+  void release_gradients();
   // A byte for each of AdamW's granules: whether it decays.
   Tensor decay_mask() const;
 

@@ -22,6 +22,7 @@ Optimizer::Optimizer(FlatParameters& parameters, OptimizerOptions options, const
   kernels::fill(buffers_.second_moments, 0);
   *state_.data<kernels::StepState>() = {.used_loss_scale = loss_scale.initial,
                                         .loss_scale = loss_scale.initial};
+  state_ = state_.to(parameters.masters().device());
 }
 
 Tensor Optimizer::backward_seed(float assumed_count) const {

@@ -9,26 +9,32 @@
 #include "autograd/pass.h"
 #include "autograd/precision_plan.h"
 #include "core/check.h"
-#include "core/host_limits.h"
+#include "core/device_runtime.h"
 #include "kernels/cpu/team.h"
 #include "kernels/elementwise.h"
 #include "optim/optimizer.h"
+#include "parallel/gradient_buckets.h"
+#include "parallel/mpi_communicator.h"
+#include "parallel/nccl_communicator.h"
 
 namespace mantissa {
 namespace {
 
 constexpr LossScaleOptions kNoLossScale{.initial = 1, .min = 1, .max = 1};
 
-const EngineOptions& checked(const EngineOptions& options, const Module& model, const Communicator& ranks) {
+const EngineOptions& checked(const EngineOptions& options) {
   options.optimizer.validate();
   options.loss_scale.validate();
   require(options.micro_batch >= 0, "--micro-batch must be at least 1, not {}", options.micro_batch);
   require(options.max_skips_in_a_row >= 1, "--max-skips must be at least 1, not {}",
           options.max_skips_in_a_row);
-  const double bytes_each = options.precision.compute == DType::fp32 ? 4 : 6;
-  require_memory(bytes_each * static_cast<double>(model.parameter_count()), ranks.ranks_on_node(),
-                 "the model", "make it smaller");
+  require(options.timeout_seconds > 0, "--timeout must be above 0, not {}", options.timeout_seconds);
   return options;
+}
+
+// A GPU's kernels need no threads of ours.
+void run_on(Device device, FunctionRef<void()> body) {
+  device == Device::cpu ? cpu::with_team(body) : body();
 }
 
 void check_batch(const Batch& batch) {
@@ -49,33 +55,46 @@ float assumed_count(const Batch& batch) {
 
 class Engine::State {
  public:
-  State(const World& world, Module& model, const EngineOptions& options)
-      : ranks_(world.communicator()),
-        options_(checked(options, model, ranks_)),
-        plan_(options.precision, model.parameters(), Device::cpu),
-        parameters_(model.parameters(), options.precision.compute, options.seed, Device::cpu) {}
+  State(const World& world, Module& model, const EngineOptions& options, Device device)
+      : options_(options),
+        device_(device),
+        on_gpus_(device == Device::cuda && under_launcher()
+                     ? nccl_world(world.communicator(), options.timeout_seconds)
+                     : nullptr),
+        ranks_(on_gpus_ ? *on_gpus_ : world.communicator()),
+        plan_(options.precision, model.parameters(), device),
+        parameters_(model.parameters(), options.precision.compute, options.seed, device) {}
 
   int64_t steps() const { return steps_; }
+  Device device() const { return device_; }
   const PrecisionPlan& plan() const { return plan_; }
 
   StepReport step(const Batch& batch, const LossFunction& loss) {
-    if (!optimizer_) start_training();
+    if (!training_) start_training();
+    Optimizer& optimizer = training_->optimizer;
     ScaleTable& scales = plan_.scales();
     if (scales.awaits_first_maxima()) {
       // A scale of 1 would flush small gradients, so a rehearsal of the first step finds its scales.
-      accumulate(batch, loss);
+      accumulate(batch, loss, {});
       ranks_.maximum(scales.signals());
-      scales.commit(optimizer_->loss_scales());
+      scales.commit(optimizer.loss_scales());
     }
-    const Tensor loss_and_count = accumulate(batch, loss);
-    ranks_.sum(parameters_.gradients());
+    const Tensor loss_and_count =
+        accumulate(batch, loss, {.gradient_is_complete = [this](const Parameter& parameter) {
+                     training_->buckets.complete(parameter);
+                   }});
+    training_->buckets.finish();
     ranks_.sum(loss_and_count);
     ranks_.maximum(scales.signals());
-    const double lr =
-        optimizer_->update(steps_ + 1, loss_and_count, assumed_count(batch), scales.non_finite());
-    scales.commit(optimizer_->loss_scales());
-    StepReport report(steps_ + 1, lr, optimizer_->state());
-    if (report.skips_in_a_row() >= options_.max_skips_in_a_row) give_up(report, batch, loss);
+    const double lr = optimizer.update(steps_ + 1, loss_and_count, assumed_count(batch), scales.non_finite());
+    scales.commit(optimizer.loss_scales());
+
+    StepReport report(steps_ + 1, lr, optimizer.state());
+    // The step before says whether this one could be a skip too many. Only then need the host wait for this
+    // one.
+    const std::optional<StepReport> before = std::exchange(last_report_, report);
+    const int64_t most_skips = (before ? before->skips_in_a_row() : 0) + 1;
+    if (most_skips >= options_.max_skips_in_a_row && report.skipped()) give_up(report, batch, loss);
     ++steps_;
     return report;
   }
@@ -90,7 +109,9 @@ class Engine::State {
         const Loss terms = loss(part);
         own[0] += terms.sum().value().item();
         own[1] += terms.count().item();
-        if (!culprit.empty() || (std::isfinite(own[0]) && plan_.scales().non_finite().ints()[0] == 0)) return;
+        if (!culprit.empty() ||
+            (std::isfinite(own[0]) && plan_.scales().non_finite().to(Device::cpu).ints()[0] == 0))
+          return;
         own[0] = NAN;
         culprit = first_non_finite_weight();
         current_pass().first_non_finite = &culprit;
@@ -98,6 +119,7 @@ class Engine::State {
         if (culprit.empty()) culprit = "the loss";
       });
     }
+    synchronize(device_);  // which has a deadline, as the gathering has not
     std::array<double, 2> all{};
     for (const std::string& bytes : ranks_.gather({reinterpret_cast<const char*>(own.data()), sizeof own})) {
       std::memcpy(own.data(), bytes.data(), sizeof own);
@@ -107,16 +129,26 @@ class Engine::State {
   }
 
  private:
+  struct Training {
+    Training(FlatParameters& parameters, const EngineOptions& options, const Communicator& ranks)
+        : optimizer(parameters, options.optimizer,
+                    options.precision.loss_scaling ? options.loss_scale : kNoLossScale),
+          buckets(parameters, ranks) {}
+
+    Optimizer optimizer;
+    GradientBuckets buckets;
+  };
+
   void start_training() {
-    require_memory(3 * static_cast<double>(parameters_.masters().bytes()), ranks_.ranks_on_node(),
+    require_memory(device_, 3 * static_cast<double>(parameters_.masters().bytes()), ranks_.ranks_on_node(),
                    "training, for the gradients and AdamW's moments,", "make the model smaller");
-    optimizer_.emplace(parameters_, options_.optimizer,
-                       options_.precision.loss_scaling ? options_.loss_scale : kNoLossScale);
+    training_.emplace(parameters_, options_, ranks_);
   }
 
   // Whatever came before, an exception or an assignment to a parameter included, leaves no trace.
   void begin_passes() {
     require(parameters_.holds_parameters(), "a newer Engine has taken over this one's model; use that one");
+    if (training_) training_->buckets.reset();
     plan_.forget_weights();
     plan_.scales().signals().zero();
   }
@@ -132,35 +164,41 @@ class Engine::State {
     pass.step = steps_;
     pass.plan = &plan_;
     const Autocast autocast(options_.precision.compute);
+    const Batch own = batch.slice(first, share).to(device_);
+    const auto announce = std::exchange(pass.gradient_is_complete, nullptr);
     for (int64_t index = 0; index < passes; ++index) {
       pass.first_sample = first + share * index / passes;
       pass.samples = first + share * (index + 1) / passes - pass.first_sample;
+      if (index + 1 == passes) pass.gradient_is_complete = announce;
       const PassScope scope(pass);
-      run(batch.slice(pass.first_sample, pass.samples));
+      run(own.slice(pass.first_sample - first, pass.samples));
     }
   }
 
   // Leaves this rank's gradients in the flat buffer, and returns its sum of losses and their count.
-  Tensor accumulate(const Batch& batch, const LossFunction& loss, std::string* first_non_finite = nullptr) {
+  Tensor accumulate(const Batch& batch, const LossFunction& loss, Pass pass) {
     begin_passes();
     kernels::fill(parameters_.gradients(), 0);
-    Tensor totals = Tensor::zeros({2});
+    Tensor totals = Tensor::zeros({2}, DType::fp32, device_);
     const auto add_to = [](const Tensor& total, const Tensor& term) {
       kernels::binary(kernels::Binary::add, total, term, total);
     };
-    for_each_pass(batch, {.keeps_maxima = true, .first_non_finite = first_non_finite},
-                  [&](const Batch& part) {
-                    Tape tape;
-                    const Loss terms = loss(part);
-                    terms.backward(tape, optimizer_->backward_seed(assumed_count(batch)));
-                    add_to(totals.slice(0, 1), terms.sum().value());
-                    add_to(totals.slice(1, 1), terms.count());
-                  });
+    pass.keeps_maxima = true;
+    for_each_pass(batch, pass, [&](const Batch& part) {
+      Tape tape;
+      // A loss function may run a backward of its own, which completes nothing.
+      auto announce = std::exchange(current_pass().gradient_is_complete, nullptr);
+      const Loss terms = loss(part);
+      current_pass().gradient_is_complete = std::move(announce);
+      terms.backward(tape, training_->optimizer.backward_seed(assumed_count(batch)));
+      add_to(totals.slice(0, 1), terms.sum().value());
+      add_to(totals.slice(1, 1), terms.count());
+    });
     return totals;
   }
 
   std::string first_non_finite_weight() const {
-    for (const auto& [parameter, first] : parameters_.segments()) {
+    for (const auto& [parameter, first, length] : parameters_.segments()) {
       if (!all_finite(parameter->value())) return parameter->name();
       if (const DType dtype = options_.precision.compute; !all_finite(parameter->value_as(dtype))) {
         return fmt::format("{} in {}", parameter->name(), dtype);
@@ -180,8 +218,8 @@ class Engine::State {
   // Repeats the step's passes while looking at every tensor.
   [[noreturn]] void give_up(const StepReport& report, const Batch& batch, const LossFunction& loss) {
     std::string culprit = first_non_finite_weight();
-    if (culprit.empty()) accumulate(batch, loss, &culprit);
-    for (const auto& [parameter, first] : parameters_.segments()) {
+    if (culprit.empty()) accumulate(batch, loss, {.first_non_finite = &culprit});
+    for (const auto& [parameter, first, length] : parameters_.segments()) {
       if (culprit.empty() && !all_finite(parameter->gradient()))
         culprit = "the gradient of " + parameter->name();
     }
@@ -193,31 +231,40 @@ class Engine::State {
         report.step(), report.skips_in_a_row(), culprit.empty() ? "the gradient's norm" : culprit);
   }
 
-  const Communicator& ranks_;
   EngineOptions options_;
+  Device device_;
+  std::shared_ptr<const Communicator> on_gpus_;
+  const Communicator& ranks_;
   PrecisionPlan plan_;
   FlatParameters parameters_;
-  std::optional<Optimizer> optimizer_;
+  std::optional<Training> training_;
+  std::optional<StepReport> last_report_;
   int64_t steps_ = 0;
 };
 
 Engine::Engine(const World& world, Module& model, const EngineOptions& options) {
-  cpu::with_team([&] { state_ = std::make_unique<State>(world, model, options); });
+  const Device device = world.choose_device(checked(options).device);
+  const double bytes_each = options.precision.compute == DType::fp32 ? 4 : 6;
+  require_memory(device, bytes_each * static_cast<double>(model.parameter_count()),
+                 world.communicator().ranks_on_node(), "the model", "make it smaller");
+  run_on(device, [&] { state_ = std::make_unique<State>(world, model, options, device); });
 }
 
 Engine::~Engine() = default;
 
 StepReport Engine::step(const Batch& batch, const LossFunction& loss) {
   std::optional<StepReport> report;
-  cpu::with_team([&] { report = state_->step(batch, loss); });
+  run_on(device(), [&] { report = state_->step(batch, loss); });
   return *report;
 }
 
 int64_t Engine::steps() const { return state_->steps(); }
 
+Device Engine::device() const { return state_->device(); }
+
 Evaluation Engine::evaluate(const Batches& batches, const LossFunction& loss) {
   Evaluation result;
-  cpu::with_team([&] { result = state_->evaluate(batches, loss); });
+  run_on(device(), [&] { result = state_->evaluate(batches, loss); });
   return result;
 }
 

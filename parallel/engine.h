@@ -21,6 +21,9 @@ struct EngineOptions {
   LossScaleOptions loss_scale{};  // for precisions that scale the loss
   // Enough for the loss scale to fall from its cap to its floor.
   int64_t max_skips_in_a_row = 25;
+  std::optional<Device> device{};  // by default a GPU, if there is one
+  // Under a launcher, the longest wait for a GPU, and so for the other ranks' share of a collective.
+  double timeout_seconds = 600;
 };
 
 // Runs the model on part of a batch. It is called once for each pass, and sometimes more, so it should have
@@ -41,9 +44,11 @@ class Engine : Pinned {
   ~Engine();
 
   // One optimiser step. If a gradient or the loss is not finite on any rank, all skip the update. After too
-  // many skips in a row it throws, naming the first non-finite tensor.
+  // many skips in a row it throws, naming the first non-finite tensor. On a GPU it returns while the step is
+  // still running.
   StepReport step(const Batch& batch, const LossFunction& loss);
   int64_t steps() const;
+  Device device() const;
 
   // The mean loss in the engine's precision, without dropout. It changes no bit of training.
   Evaluation evaluate(const Batches& batches, const LossFunction& loss);

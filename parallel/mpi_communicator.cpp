@@ -6,6 +6,7 @@
 #include <array>
 #include <climits>
 #include <cstdlib>
+#include <cstring>
 
 #include "core/check.h"
 #include "core/pinned.h"
@@ -136,6 +137,13 @@ class MpiCommunicator final : public Communicator, Pinned {
 bool under_launcher() {
   return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"},
                              [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
+std::string mpi_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  check(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
+  return {text.data(), std::strcspn(text.data(), ",\n")};
 }
 
 std::shared_ptr<const Communicator> mpi_world(int64_t round_elements) {

@@ -1,13 +1,19 @@
 #include "parallel/step_report.h"
 
+#include "core/device_runtime.h"
 #include "kernels/step_state.h"
 
 namespace mantissa {
 namespace {
 
-const kernels::StepState& read(const Tensor& state) { return *state.data<kernels::StepState>(); }
+const kernels::StepState& read(const Download& state) {
+  return *reinterpret_cast<const kernels::StepState*>(state());
+}
 
 }  // namespace
+
+StepReport::StepReport(int64_t step, double lr, const Tensor& state)
+    : step_(step), lr_(lr), state_(runtime_of(state.device()).download(state.data(), state.bytes())) {}
 
 float StepReport::loss() const { return read(state_).loss; }
 float StepReport::grad_norm() const { return read(state_).gradient_norm; }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "core/tensor.h"
 
 namespace mantissa {
@@ -18,11 +20,11 @@ class StepReport {
 
  private:
   friend class Engine;
-  StepReport(int64_t step, double lr, const Tensor& state) : step_(step), lr_(lr), state_(state.clone()) {}
+  StepReport(int64_t step, double lr, const Tensor& state);
 
   int64_t step_;
   double lr_;
-  Tensor state_;
+  std::function<const std::byte*()> state_;
 };
 
 }  // namespace mantissa

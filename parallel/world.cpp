@@ -13,6 +13,7 @@
 #include "core/host_limits.h"
 #include "kernels/cpu/team.h"
 #include "kernels/threads.h"
+#include "parallel/device_choice.h"
 #include "parallel/mpi_communicator.h"
 
 namespace mantissa {
@@ -36,7 +37,7 @@ struct Placement {
 // The cores that each rank on this machine may use, this rank's first.
 std::vector<cpu_set_t> cores_of_node(const Communicator& ranks) {
   Placement own;
-  gethostname(own.host.data(), own.host.size() - 1);
+  host_name().copy(own.host.data(), own.host.size() - 1);
   own.cores = cpu::allowed_cores();
   std::vector<cpu_set_t> node{own.cores};
   for (int rank = 0;
@@ -59,6 +60,10 @@ double share_of_cores(const std::vector<cpu_set_t>& node) {
 }
 
 }  // namespace
+
+Device World::choose_device(std::optional<Device> wanted) const {
+  return mantissa::choose_device(*communicator_, wanted);
+}
 
 World::World() : communicator_(under_launcher() ? mpi_world() : std::make_shared<LoneRank>()) {
   const std::vector<cpu_set_t> node = cores_of_node(*communicator_);

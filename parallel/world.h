@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "core/communicator.h"
 #include "core/pinned.h"
@@ -21,6 +22,11 @@ class World : Pinned {
   bool is_first() const { return rank() == 0; }
 
   const Communicator& communicator() const { return *communicator_; }
+  // The device that was asked for, or by default a GPU if the ranks have them and otherwise the CPU. Each
+  // rank takes a GPU of its own. All ranks must call it, as `Engine` does; if one cannot have its device, all
+  // throw.
+  Device choose_device(std::optional<Device> wanted = {}) const;
+
   // Cores of this machine that no rank may run on, as when `mpirun` binds each rank to one.
   int idle_cores() const { return idle_cores_; }
 

@@ -4,10 +4,12 @@ target_include_directories(mantissa_protos SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY
 target_link_libraries(mantissa_protos PUBLIC protobuf::libprotobuf)
 
 file(GLOB command_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(mantissa ${command_sources})
+add_library(mantissa_commands OBJECT ${command_sources})
+target_compile_definitions(mantissa_commands PRIVATE MANTISSA_VERSION="${PROJECT_VERSION}")
+target_link_libraries(mantissa_commands PRIVATE mantissa_internal mantissa_protos CLI11::CLI11)
+add_executable(mantissa)
+target_link_libraries(mantissa PRIVATE mantissa_commands mantissa_library)
 set_target_properties(mantissa PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
-target_compile_definitions(mantissa PRIVATE MANTISSA_VERSION="${PROJECT_VERSION}")
-target_link_libraries(mantissa PRIVATE mantissa_library mantissa_internal mantissa_protos CLI11::CLI11)
 
 # The examples see only what a user's project would: the staged public headers.
 if(MANTISSA_BUILD_TESTS)

@@ -203,8 +203,15 @@ class Attention final : public kernels::AttentionKernels {
     });
   }
 
+  bool backward_reads_values() const override { return false; }
+
+  std::string path(const Shape& /*sequences*/, DType /*dtype*/,
+                   const AttentionSpec& /*spec*/) const override {
+    return "our kernel, in FP32";
+  }
+
   // A task has one key head with all its query heads, so that no two add to the same gradient.
-  void backward(const Tensor& qkv, const Tensor& log_weights, const Tensor& gradient,
+  void backward(const Tensor& qkv, const kernels::AttentionOutputs& kept, const Tensor& gradient,
                 const AttentionSpec& spec, const Tensor& out) const override {
     const Heads& heads = spec.heads;
     const HeadMath math(qkv, spec);
@@ -229,7 +236,7 @@ class Attention final : public kernels::AttentionKernels {
           math.read_block({gradient, sequence, column}, first, 1, upstream, transposed);
           math.dot_with_block(values, transposed, first, at_scores);
           differentiate_softmax(weights, at_scores, math.keys_seen(first), math.queries_from(first),
-                                log_weights.data<float>() + head * math.tokens + first);
+                                kept.log_weights.data<float>() + head * math.tokens + first);
           math.mix_queries(weights, upstream, first, at_values);
           math.mix_queries(at_scores, queries, first, at_keys);
           math.mix_keys(at_scores, keys, first, queries);

@@ -13,10 +13,8 @@ namespace {
 using kernels::AdamWBuffers;
 using kernels::StepState;
 
-// The moments of a weight without gradient decay for ever. They are cut off before they turn subnormal and
-// slow; an update that small is far below a weight's last bit.
 HWY_INLINE Floats without_dust(Floats moment) {
-  return hn::IfThenZeroElse(hn::Abs(moment) < splat(0x1p-110F), moment);
+  return hn::IfThenZeroElse(hn::Abs(moment) < splat(kernels::kSmallestMoment), moment);
 }
 
 class Optimizer final : public kernels::OptimizerKernels {

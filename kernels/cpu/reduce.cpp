@@ -10,6 +10,8 @@ HWY_BEFORE_NAMESPACE();
 namespace mantissa::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr int64_t kRowsPerGroup = 128;
+
 // Folds the vectors of `length` values in four chains, so that no step waits for the one before.
 template <class Term, class Combine>
 HWY_INLINE auto fold(Values values, int64_t length, const Term& term, const Combine& combine) {
@@ -88,9 +90,7 @@ class Reduce final : public kernels::ReduceKernels {
   }
 
  private:
-  static int64_t group_size(const Tensor& x) {
-    return x.shape()[2] == 1 ? kTaskElements : kernels::kTermsInOrder;
-  }
+  static int64_t group_size(const Tensor& x) { return x.shape()[2] == 1 ? kTaskElements : kRowsPerGroup; }
 
   // One level of the tree: `out` is [outer, groups, inner].
   static void sum_groups(const Tensor& x, const Tensor& out, bool accumulate) {

@@ -42,20 +42,24 @@ void write_scaled(const float* weights, int64_t width, float factor, Values out)
                        MANTISSA_INLINE { out.store(i, load(weights + i) * splat(factor), count); });
 }
 
-void cross_entropy_of_row(const kernels::CrossEntropyArguments& arguments, int64_t row, int64_t width,
+void cross_entropy_of_row(const kernels::CrossEntropyArguments& arguments, int64_t row, int64_t stride,
                           float* weights) {
+  const int64_t width = stride - arguments.padding;
   const int32_t target = arguments.targets.data<int32_t>()[row];
-  const Values gradient = Values(arguments.gradient) + row * width;
+  const Values gradient = Values(arguments.gradient) + row * stride;
   float* loss = arguments.losses.data<float>() + 2 * row;
-  if (target == arguments.ignored_target) {
+  const bool ignored = target == arguments.ignored_target;
+  if (const int64_t first = ignored ? 0 : width; gradient) {
+    for_lanes(stride - first,
+              [&](int64_t i, auto count) MANTISSA_INLINE { gradient.store(first + i, zeros(), count); });
+  }
+  if (ignored) {
     loss[0] = loss[1] = 0;
-    if (gradient)
-      for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE { gradient.store(i, zeros(), count); });
     return;
   }
   require(target >= 0 && target < width, "cross-entropy: the target {} is outside the vocabulary of {}",
           target, width);
-  const Values logits = Values(arguments.logits) + row * width;
+  const Values logits = Values(arguments.logits) + row * stride;
   const auto [peak, total] = weigh(logits, width, weights, [](Floats x) MANTISSA_INLINE { return decay(x); });
   loss[0] = std::log(total) + (peak - hn::GetLane(logits.load(target)));
   loss[1] = 1;

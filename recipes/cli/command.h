@@ -40,6 +40,7 @@ Command train_command();
 Command eval_command();
 Command formats_command();
 Command cast_command();
+Command doctor_command();
 
 // Reads the arguments into the flags' targets. Null if they only asked for help, which is printed if
 // `prints`.

@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "core/check.h"
-#include "core/host_limits.h"
+#include "core/device_runtime.h"
 #include "core/json.h"
 #include "nn/model_folder.h"
 #include "parallel/engine.h"
@@ -15,7 +15,7 @@ namespace mantissa::cli {
 namespace {
 
 // Enough rows for the GEMMs to run at full speed.
-constexpr int64_t kTokensPerPass = 2048;
+int64_t tokens_per_pass(Device device) { return device == Device::cpu ? 2048 : 16384; }
 
 struct Arguments {
   std::string model;
@@ -42,24 +42,25 @@ Batches with_progress(const Batches& batches, Status& status) {
 
 Evaluation measure(const Arguments& arguments, const World& world) {
   require(!arguments.model.empty(), "name a model folder with --model");
-  choose_hardware(arguments.device, arguments.threads);
+  const Device device = choose_hardware(world, arguments.device, arguments.threads);
   const Precision precision = precision_named(arguments.precision, arguments.scale_rule);
   const ModelFolder folder(arguments.model);
   const TransformerConfig& config = folder.config();
   const int64_t context = arguments.context.value_or(config.context);
   require_context_fits(context, config);
-  const int64_t pass = std::max<int64_t>(kTokensPerPass / context, 1);
-  require_memory(estimate_evaluation(config, precision, static_cast<double>(pass * context)).total(),
-                 world.communicator().ranks_on_node(), "evaluating " + arguments.model,
-                 "try a shorter --context");
+  const int64_t pass = std::max<int64_t>(tokens_per_pass(device) / context, 1);
+  require_memory(
+      device, estimate_evaluation(config, precision, static_cast<double>(pass * context), device).total(),
+      world.communicator().ranks_on_node(), "evaluating " + arguments.model, "try a shorter --context");
   const Corpus corpus({arguments.data.begin(), arguments.data.end()},
                       {config.vocab, !folder.has_tokenizer()});
   const Batches batches = consecutive_windows(corpus, {.batch = pass * world.size(), .context = context});
 
   Transformer model(config);
   folder.load_into(model);
-  Engine engine(world, model, {.precision = precision});
+  Engine engine(world, model, {.precision = precision, .device = device});
   Status status(world);
+  status.say_hardware(device, arguments.device);
   for (const std::string& note : folder.notes()) status.say("note       " + note);
   return engine.evaluate(with_progress(batches, status), [&](const Batch& batch) {
     return cross_entropy(model(batch.inputs), batch.targets);

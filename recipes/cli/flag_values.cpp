@@ -43,17 +43,18 @@ void require_context_fits(int64_t context, const TransformerConfig& model) {
           model.context, context);
 }
 
-void choose_hardware(std::string_view device, std::optional<int64_t> threads) {
-  const std::string name = lower_case(device);
-  require(name != "cuda",
-          "--device cuda: no CUDA device can be used, since this build has only the CPU backend; use "
-          "--device cpu");
-  require(name == "auto" || name == "cpu", "unknown --device '{}'; the known ones are auto, cpu, cuda",
-          device);
-  if (!threads) return;
-  require(*threads >= 1 && *threads <= kMaxThreads, "--threads must be from 1 to {}, not {}", kMaxThreads,
-          *threads);
-  set_thread_count(static_cast<int>(*threads));
+Device choose_hardware(const World& world, std::string_view device, std::optional<int64_t> threads) {
+  if (threads) {
+    require(*threads >= 1 && *threads <= kMaxThreads, "--threads must be from 1 to {}, not {}", kMaxThreads,
+            *threads);
+    set_thread_count(static_cast<int>(*threads));
+  }
+  struct Row {
+    std::string_view name;
+    std::optional<Device> device;
+  };
+  constexpr std::array<Row, 3> kDevices{{{"auto", {}}, {"cpu", Device::cpu}, {"cuda", Device::cuda}}};
+  return world.choose_device(row_named(kDevices, device, "--device").device);
 }
 
 }  // namespace mantissa::cli

@@ -7,6 +7,7 @@
 
 #include "autograd/precision.h"
 #include "nn/transformer_config.h"
+#include "parallel/world.h"
 
 namespace mantissa::cli {
 
@@ -20,7 +21,7 @@ Precision precision_named(std::string_view preset, std::string_view scale_rule);
 
 void require_context_fits(int64_t context, const TransformerConfig& model);
 
-// Applies --device and --threads.
-void choose_hardware(std::string_view device, std::optional<int64_t> threads);
+// Applies --device and --threads. All ranks must call it.
+Device choose_hardware(const World& world, std::string_view device, std::optional<int64_t> threads);
 
 }  // namespace mantissa::cli

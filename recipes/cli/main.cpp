@@ -13,7 +13,7 @@ int main(int argc, char** argv) {
     const World world;
     if (world.size() > 1) speaker += fmt::format(" (rank {})", world.rank());
     const std::vector commands{cli::train_command(), cli::eval_command(), cli::formats_command(),
-                               cli::cast_command()};
+                               cli::cast_command(), cli::doctor_command()};
     if (const cli::Command* command = parse_command_line(commands, argc, argv, world.is_first()))
       command->run(world);
     require(std::fflush(stdout) == 0, "cannot write the results to standard output");

@@ -13,9 +13,10 @@ constexpr double kBookkeepingPerLayer = 16 << 10;
 
 class Sizes {
  public:
-  Sizes(const TransformerConfig& config, const Precision& precision)
+  Sizes(const TransformerConfig& config, const Precision& precision, Device device)
       : config_(config),
         precision_(precision),
+        device_(device),
         compute_(static_cast<double>(size_of(precision.compute))),
         width_(static_cast<double>(config.width)),
         hidden_(static_cast<double>(config.hidden_width())),
@@ -26,7 +27,8 @@ class Sizes {
   double weights(bool training) const {
     const OperandSpec& forward = precision_.recipe.forward.right;
     const OperandSpec& backward = precision_.recipe.input_gradient.right;
-    const bool two_orientations = training && forward.format != backward.format.transposed();
+    const bool two_orientations = training && (forward.format != backward.format.transposed() ||
+                                               (on_gpu() && backward.format.element.packed()));
     const double rounded = precision_.compute == DType::fp32 ? 0 : compute_;
     const double quantised = forward.format.element == element_of(precision_.compute) ? 0 : bytes_of(forward);
     const double each =
@@ -37,8 +39,10 @@ class Sizes {
   // Each norm's input, each linear layer's packed input, and those of attention and the activation.
   double saved_per_token() const {
     const double packed = bytes_of(precision_.recipe.weight_gradient.right);
-    return layers() *
-           (2 * width_ * kFp32 + (2 * width_ + attended_ + hidden_) * packed + (qkv_ + widest_) * compute_);
+    // A GPU's attention keeps its result too, unless the next layer has saved it as it is.
+    const double result = on_gpu() && packed != compute_ ? attended_ : 0;
+    return layers() * (2 * width_ * kFp32 + (2 * width_ + attended_ + hidden_) * packed +
+                       (qkv_ + widest_ + result) * compute_);
   }
 
   double passing_per_token() const {
@@ -47,11 +51,12 @@ class Sizes {
 
   double logits(double tokens, bool training) const {
     const auto vocab = static_cast<double>(config_.vocab);
-    return std::min(tokens * vocab, std::max<double>(Logits::kChunk, vocab)) *
+    return std::min(tokens * vocab, std::max(static_cast<double>(Logits::chunk_on(device_)), vocab)) *
            (kFp32 + (training ? compute_ : 0));
   }
 
  private:
+  bool on_gpu() const { return device_ == Device::cuda; }
   double layers() const { return static_cast<double>(config_.layers); }
 
   double bytes_of(const OperandSpec& operand) const {
@@ -60,20 +65,22 @@ class Sizes {
 
   const TransformerConfig& config_;
   const Precision& precision_;
+  Device device_;
   double compute_, width_, hidden_, qkv_, attended_, widest_;
 };
 
 }  // namespace
 
-MemoryEstimate estimate_training(const TransformerConfig& config, const Precision& precision, double tokens) {
-  const Sizes sizes(config, precision);
+MemoryEstimate estimate_training(const TransformerConfig& config, const Precision& precision, double tokens,
+                                 Device device) {
+  const Sizes sizes(config, precision, device);
   return {sizes.weights(true),
           tokens * (sizes.saved_per_token() + sizes.passing_per_token()) + sizes.logits(tokens, true)};
 }
 
-MemoryEstimate estimate_evaluation(const TransformerConfig& config, const Precision& precision,
-                                   double tokens) {
-  const Sizes sizes(config, precision);
+MemoryEstimate estimate_evaluation(const TransformerConfig& config, const Precision& precision, double tokens,
+                                   Device device) {
+  const Sizes sizes(config, precision, device);
   return {sizes.weights(false), tokens * sizes.passing_per_token() + sizes.logits(tokens, false)};
 }
 

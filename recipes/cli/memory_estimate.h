@@ -1,6 +1,7 @@
 #pragma once
 
 #include "autograd/precision.h"
+#include "core/device.h"
 #include "nn/transformer_config.h"
 
 namespace mantissa::cli {
@@ -13,8 +14,9 @@ struct MemoryEstimate {
   double total() const { return model + activations; }
 };
 
-MemoryEstimate estimate_training(const TransformerConfig& config, const Precision& precision, double tokens);
-MemoryEstimate estimate_evaluation(const TransformerConfig& config, const Precision& precision,
-                                   double tokens);
+MemoryEstimate estimate_training(const TransformerConfig& config, const Precision& precision, double tokens,
+                                 Device device);
+MemoryEstimate estimate_evaluation(const TransformerConfig& config, const Precision& precision, double tokens,
+                                   Device device);
 
 }  // namespace mantissa::cli

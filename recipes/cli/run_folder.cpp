@@ -27,6 +27,7 @@ std::filesystem::path created(const std::filesystem::path& path) {
 
 std::string RunSummary::json(int indent) const {
   return to_text({{"precision", precision},
+                  {"device", name_of(device)},
                   {"parameters", parameters},
                   {"steps", steps},
                   {"ranks", ranks},

@@ -7,6 +7,7 @@ namespace mantissa::cli {
 
 struct RunSummary {
   std::string precision;
+  Device device = Device::cpu;
   int64_t parameters = 0;
   int64_t steps = 0;
   int ranks = 1;

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "core/check.h"
-#include "core/host_limits.h"
+#include "core/device_runtime.h"
 #include "core/text.h"
 #include "recipes/cli/flag_values.h"
 #include "recipes/cli/memory_estimate.h"
@@ -39,7 +39,7 @@ void require_agreement(const TrainConfig& config, const TransformerConfig& model
   check("--tied-head", config.has_tied_head(), config.tied_head(), model.is_tied());
 }
 
-EngineOptions engine_options(const TrainConfig& config) {
+EngineOptions engine_options(const TrainConfig& config, Device device) {
   require(!config.has_micro_batch() || config.micro_batch() >= 1, "--micro-batch must be at least 1, not {}",
           config.micro_batch());
   EngineOptions options{
@@ -54,21 +54,23 @@ EngineOptions engine_options(const TrainConfig& config) {
       .loss_scale = {.initial = static_cast<float>(config.loss_scale()),
                      .growth_interval = static_cast<int32_t>(
                          std::clamp<int64_t>(config.loss_scale_interval(), INT32_MIN, INT32_MAX))},
-      .max_skips_in_a_row = config.max_skips()};
+      .max_skips_in_a_row = config.max_skips(),
+      .device = device,
+      .timeout_seconds = config.timeout()};
   options.precision.exclude.assign(config.exclude().begin(), config.exclude().end());
   return options;
 }
 
-void require_room(const RunPlan& plan, const World& world) {
+void require_room(const RunPlan& plan, const World& world, Device device) {
   const auto batch = static_cast<double>(plan.windows.batch);
   const auto context = static_cast<double>(plan.windows.context);
   const double share = std::ceil(batch / world.size());
   const double pass =
       plan.engine.micro_batch > 0 ? std::min(share, static_cast<double>(plan.engine.micro_batch)) : share;
-  const MemoryEstimate needed = estimate_training(plan.model, plan.engine.precision, pass * context);
+  const MemoryEstimate needed = estimate_training(plan.model, plan.engine.precision, pass * context, device);
   const double ids = 2 * batch * context * sizeof(int32_t);
   require_memory(
-      needed.total() + ids, world.communicator().ranks_on_node(), "training",
+      device, needed.total() + ids, world.communicator().ranks_on_node(), "training",
       fmt::format("weights and optimiser take {} (see --width, --layers and --vocab), and the batch and "
                   "activations {} (see --batch, --micro-batch and --context)",
                   describe_bytes(needed.model), describe_bytes(needed.activations + ids)));
@@ -76,7 +78,8 @@ void require_room(const RunPlan& plan, const World& world) {
 
 }  // namespace
 
-RunPlan::RunPlan(const TrainConfig& config, const World& world) : engine(engine_options(config)) {
+RunPlan::RunPlan(const TrainConfig& config, const World& world, Device device)
+    : engine(engine_options(config, device)) {
   if (config.has_init()) {
     model = folder.emplace(config.init()).config();
     require_agreement(config, model);
@@ -90,7 +93,7 @@ RunPlan::RunPlan(const TrainConfig& config, const World& world) : engine(engine_
   require(config.batch() >= 1, "--batch must be at least 1, not {}", config.batch());
   require(config.eval_every() >= 0, "--eval-every must be 0, for only at the end, or more, not {}",
           config.eval_every());
-  require_room(*this, world);
+  require_room(*this, world, device);
 }
 
 }  // namespace mantissa::cli

@@ -9,7 +9,7 @@ namespace mantissa::cli {
 
 // A config, checked and turned into the library's terms. Making one allocates no model and reads no data.
 struct RunPlan {
-  RunPlan(const TrainConfig& config, const World& world);
+  RunPlan(const TrainConfig& config, const World& world, Device device);
 
   std::optional<ModelFolder> folder;
   TransformerConfig model;

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "core/gpu.h"
 #include "core/text.h"
 #include "kernels/threads.h"
 
@@ -30,10 +31,16 @@ void Status::say(const std::string& line) {
   if (world_.is_first()) std::fputs((line + "\n").c_str(), stderr);
 }
 
-void Status::say_hardware() {
+void Status::say_hardware(Device device, std::string_view asked) {
+  if (device == Device::cuda) {
+    return say(fmt::format("device     cuda, {} on {} (sm_{})", counted(world_.size(), "rank"),
+                           cuda::gpu().name, cuda::gpu().capability));
+  }
   say(fmt::format("device     cpu, {} with {}", counted(world_.size(), "rank"),
                   counted(thread_count(), "thread")) +
       (world_.size() > 1 ? " each" : ""));
+  if (lower_case(asked) == "auto")
+    say("           --device auto took the CPU, since " + cuda::survey().problem);
   if (world_.idle_cores() > 0) {
     say(fmt::format(
         "note       the launcher's binding leaves {} idle; add --bind-to none to mpirun, or more ranks",

@@ -22,8 +22,8 @@ class Status : Pinned {
   ~Status() { clear_progress(); }
 
   void say(const std::string& line);
-  // Where the work runs, and whether cores lie idle.
-  void say_hardware();
+  // Where the work runs, why if --device left that open, and whether cores lie idle.
+  void say_hardware(Device device, std::string_view asked);
 
   bool progress_is_due() const;
   void show_progress(const std::string& line);

@@ -4,7 +4,9 @@
 
 #include <utility>
 #include "core/check.h"
+#include "core/host_device.h"
 #include "core/text.h"
+#include "kernels/attention.h"
 #include "recipes/cli/flag_values.h"
 #include "recipes/cli/run_folder.h"
 #include "recipes/cli/run_plan.h"
@@ -38,16 +40,17 @@ double median(std::vector<double> values) {
 // Everything that can be refused is refused while this is built, and the output folder is made last.
 class Run {
  public:
-  Run(const TrainConfig& config, const World& world)
+  Run(const TrainConfig& config, const World& world, Device device)
       : config_(config),
         world_(world),
         status_(world),
-        plan_(config, world),
+        plan_(config, world, device),
         data_(open_data(config, plan_)),
         training_(data_.training, plan_.windows),
         validation_(consecutive_windows(data_.validation, plan_.windows, config.eval_tokens())),
         model_(plan_.model),
-        engine_(world, with_weights(model_, plan_), plan_.engine) {
+        engine_(world, with_weights(model_, plan_), plan_.engine),
+        paths_(describe_paths()) {
     world.communicator().gather("");  // a rank that has failed by now leaves no folder behind
     if (world.is_first()) out_.emplace(config.out(), config_to_repeat(config));
   }
@@ -59,25 +62,24 @@ class Run {
     status_.say(fmt::format("data       {} {} to train on, {} held out", with_commas(data_.training.size()),
                             data_.training.units(), with_commas(data_.validation.size())));
     status_.say("precision  " + plan_.engine.precision.name);
-    for (const std::string& line : engine_.describe_gemms()) status_.say("           " + line);
-    status_.say_hardware();
+    for (const std::string& line : paths_) status_.say("           " + line);
+    status_.say_hardware(engine_.device(), config_.device());
     if (!plan_.folder) return;
     for (const std::string& note : plan_.folder->notes()) status_.say("note       " + note);
   }
 
   void train() {
-    const auto start = Clock::now();
-    for (auto lap = start; engine_.steps() < config_.steps();) {
-      const StepReport report = engine_.step(training_.at(engine_.steps()), loss_);
-      // Laps join end to end, so each also holds the logging of the step before.
-      const auto previous = std::exchange(lap, Clock::now());
-      log(report, std::chrono::duration<double>(lap - previous).count(), seconds_since(start));
-      if (config_.eval_every() > 0 && report.step() % config_.eval_every() == 0 &&
-          report.step() < config_.steps()) {
-        status_.say(fmt::format("step {}  validation loss {:.4f}", report.step(), validate().loss));
-        lap = Clock::now();
+    start_ = lap_ = Clock::now();
+    while (engine_.steps() < config_.steps()) {
+      step();
+      if (config_.eval_every() > 0 && engine_.steps() % config_.eval_every() == 0 &&
+          engine_.steps() < config_.steps()) {
+        log_unlogged();
+        status_.say(fmt::format("step {}  validation loss {:.4f}", engine_.steps(), validate().loss));
+        lap_ = Clock::now();
       }
     }
+    log_unlogged();
   }
 
   void finish(bool json) {
@@ -110,12 +112,44 @@ class Run {
  private:
   double tokens_per_step() const { return static_cast<double>(plan_.windows.batch * plan_.windows.context); }
 
-  void log(const StepReport& report, double step_seconds, double run_seconds) {
+  // On a GPU this also loads the libraries, and so finds what is wrong with them.
+  std::vector<std::string> describe_paths() const {
+    std::vector<std::string> lines = engine_.describe_gemms();
+    const int64_t share = ceil_div(plan_.windows.batch, world_.size());
+    const int64_t pass = plan_.engine.micro_batch > 0 ? std::min(share, plan_.engine.micro_batch) : share;
+    lines.push_back("attention: " +
+                    kernels::attention_path({pass, plan_.windows.context}, plan_.engine.precision.compute,
+                                            {plan_.model.attention_heads()}, engine_.device()));
+    return lines;
+  }
+
+  // A GPU's step is logged once the next one is queued, so that it never runs out of work.
+  void step() {
+    std::optional<StepReport> report;
+    try {
+      report = engine_.step(training_.at(engine_.steps()), loss_);
+    } catch (const Error&) {
+      log_unlogged();
+      throw;
+    }
+    log_unlogged();
+    unlogged_ = report;
+    if (engine_.device() == Device::cpu) log_unlogged();
+  }
+
+  void log_unlogged() {
+    if (const auto report = std::exchange(unlogged_, std::nullopt)) log(*report);
+  }
+
+  void log(const StepReport& report) {
+    skipped_steps_ = report.skipped_steps();  // waits for the step
+    // Laps join end to end, so each also holds the logging of the step before.
+    const auto previous = std::exchange(lap_, Clock::now());
+    const double step_seconds = std::chrono::duration<double>(lap_ - previous).count();
     step_ms_.push_back(step_seconds * 1000);
-    skipped_steps_ = report.skipped_steps();
     if (out_) out_->log_step(report, step_ms_.back(), tokens_per_step() / step_seconds);
     if (!status_.progress_is_due() && report.step() > 1 && report.step() < config_.steps()) return;
-    const double pace = run_seconds / static_cast<double>(report.step());
+    const double pace = seconds_since(start_) / static_cast<double>(report.step());
     status_.show_progress(
         fmt::format("step {}/{}  loss {:.4f}  {} tokens/s  {} left{}", report.step(), config_.steps(),
                     report.loss(), with_commas(std::llround(tokens_per_step() / pace)),
@@ -131,11 +165,13 @@ class Run {
 
   RunSummary summarize(const Evaluation& validation) const {
     int64_t peak = 0;
-    for (const std::string& bytes : world_.communicator().gather(std::to_string(memory_use().peak_bytes))) {
+    for (const std::string& bytes :
+         world_.communicator().gather(std::to_string(memory_use(engine_.device()).peak_bytes))) {
       peak = std::max<int64_t>(peak, std::stoll(bytes));
     }
     const double seconds = std::reduce(step_ms_.begin(), step_ms_.end()) / 1000;
     return {.precision = plan_.engine.precision.name,
+            .device = engine_.device(),
             .parameters = model_.parameter_count(),
             .steps = engine_.steps(),
             .ranks = world_.size(),
@@ -155,10 +191,13 @@ class Run {
   Batches validation_;
   Transformer model_;
   Engine engine_;
+  std::vector<std::string> paths_;
   LossFunction loss_ = [this](const Batch& batch) {
     return cross_entropy(model_(batch.inputs), batch.targets);
   };
   std::optional<RunFolder> out_;
+  Clock::time_point start_, lap_;
+  std::optional<StepReport> unlogged_;
   std::vector<double> step_ms_;
   int64_t skipped_steps_ = 0;
 };
@@ -174,9 +213,10 @@ void train(const Arguments& arguments, const World& world) {
   const TrainConfig& config = merged.config();
   std::optional<Run> run;
   try {
-    choose_hardware(config.device(), config.has_threads() ? std::optional(config.threads()) : std::nullopt);
+    const Device device = choose_hardware(
+        world, config.device(), config.has_threads() ? std::optional(config.threads()) : std::nullopt);
     if (world.is_first() && !config.out().empty()) RunFolder::require_unused(config.out());
-    run.emplace(config, world);
+    run.emplace(config, world, device);
   } catch (const Error& error) {
     throw Error(merged.with_lines(error.what()));
   }

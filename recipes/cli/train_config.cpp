@@ -63,6 +63,7 @@ constexpr auto kHelp = std::to_array<FieldHelp>({
     {"Optimiser", "seed", "N", "of the weights, the data order and all noise"},
     {"Run", "device", "NAME", "auto, cpu or cuda"},
     {"Run", "threads", "N", "per rank (default: the rank's share of the cores)"},
+    {"Run", "timeout", "SECONDS", "the longest wait for the other ranks' GPUs"},
     {"Run", "eval_every", "N", "validate every N steps; 0 for only at the end"},
     {"Run", "eval_tokens", "N", "most tokens to validate on; 0 for all"},
     {"Run", "out", "DIR", "where the results go (default: the next free runs/NNN)"},

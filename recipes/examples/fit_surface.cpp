@@ -13,7 +13,7 @@ namespace {
 Tensor map(const Tensor& x, float (*function)(float)) {
   std::vector<float> values = x.to_floats();
   for (float& value : values) value = function(value);
-  return Tensor::from_floats(x.shape(), values);
+  return Tensor::from_floats(x.shape(), values).to(x.device());
 }
 
 // A new op is its value and its gradient.

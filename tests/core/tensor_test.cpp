@@ -41,7 +41,7 @@ class CountingSource final : public SegmentSource {
 TEST(Allocator, NeverOverlapsAndGivesEverythingBack) {
   CountingSource source;
   {
-    Allocator allocator(source, 1 << 16);
+    Allocator allocator(source, Allocator::Keeps::until_growth, 1 << 16);
     std::mt19937 generator(1);
     std::map<std::byte*, int64_t> live;
     for (int turn = 0; turn < 5000; ++turn) {
@@ -63,7 +63,7 @@ TEST(Allocator, NeverOverlapsAndGivesEverythingBack) {
 
 TEST(Allocator, MergesFreedNeighboursAndKeepsThePeak) {
   CountingSource source;
-  Allocator allocator(source, 3072);
+  Allocator allocator(source, Allocator::Keeps::until_growth, 3072);
   const std::array blocks{allocator.allocate(1024), allocator.allocate(1024), allocator.allocate(1024)};
   for (const int index : {0, 2, 1}) allocator.deallocate(blocks[index]);
   allocator.deallocate(allocator.allocate(3072));

@@ -70,7 +70,7 @@ TEST_P(Attention, MatchesTheTextbookForwardAndBackward) {
       const PlainAttention expected(qkv, gradient, heads, causal);
       const auto out = kernels::attention(qkv, {heads, causal});
       EXPECT_TRUE(close(out.values, expected.values, tolerance_of(dtype)));
-      EXPECT_TRUE(close(kernels::attention_backward(qkv, out.log_weights, gradient, {heads, causal}),
+      EXPECT_TRUE(close(kernels::attention_backward(qkv, out, gradient, {heads, causal}),
                         expected.at_qkv, tolerance_of(dtype)));
     }
   }

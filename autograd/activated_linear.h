@@ -1,0 +1,12 @@
+#pragma once
+
+#include "autograd/parameter.h"
+#include "kernels/elementwise.h"
+
+namespace mantissa {
+
+// linear(activation(x)), with the same bits. On a GPU the activation's result is quantised without being
+// stored.
+Var activated_linear(const Var& x, const kernels::Activation& activation, Parameter& weight, Parameter* bias);
+
+}  // namespace mantissa

@@ -1,0 +1,44 @@
+# The library is `mantissa_common` with one of three backends for Device::cuda: the real one, none, or the tests'
+# emulated one. So everything else is compiled once.
+
+file(GLOB common_sources CONFIGURE_DEPENDS
+  core/*.cpp kernels/*.cpp kernels/cpu/*.cpp autograd/*.cpp nn/*.cpp optim/*.cpp parallel/*.cpp recipes/data/*.cpp)
+add_library(mantissa_common OBJECT ${common_sources})
+target_link_libraries(mantissa_common PUBLIC mantissa_internal Mantissa::onednn MPI::MPI_C OpenMP::OpenMP_CXX ZLIB::ZLIB)
+
+add_library(mantissa_absent_cuda OBJECT EXCLUDE_FROM_ALL parallel/cuda/absent.cpp)
+target_link_libraries(mantissa_absent_cuda PRIVATE mantissa_internal)
+
+if(MANTISSA_HAS_CUDA)
+  file(GLOB host_sources CONFIGURE_DEPENDS core/cuda/*.cpp kernels/cuda/*.cpp parallel/cuda/*.cpp)
+  list(FILTER host_sources EXCLUDE REGEX "/(absent|open_library)\\.cpp$")
+  add_library(mantissa_cuda_host OBJECT ${host_sources})
+  target_link_libraries(mantissa_cuda_host PRIVATE mantissa_internal mantissa_cuda_headers)
+  # It runs once for each shape, and optimising cuDNN's frontend takes minutes.
+  set_source_files_properties(kernels/cuda/cudnn_graph.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+  file(GLOB MANTISSA_KERNEL_SOURCES CONFIGURE_DEPENDS kernels/cuda/*.cu)
+  add_library(mantissa_cuda_device OBJECT ${MANTISSA_KERNEL_SOURCES})
+  target_include_directories(mantissa_cuda_device PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_compile_options(mantissa_cuda_device PRIVATE
+    --expt-relaxed-constexpr -lineinfo
+    --fmad=false -Xcompiler=-ffp-contract=off  # codecs and scales must round as they are written
+    $<$<BOOL:${MANTISSA_WERROR}>:-Werror=all-warnings>)
+  set_target_properties(mantissa_cuda_device PROPERTIES
+    CUDA_ARCHITECTURES "${MANTISSA_CUDA_ARCHITECTURES}"
+    EXPORT_COMPILE_COMMANDS OFF)  # clang-tidy reads these files as the emulator compiles them
+
+  add_library(mantissa_library STATIC core/cuda/open_library.cpp
+    $<TARGET_OBJECTS:mantissa_cuda_host> $<TARGET_OBJECTS:mantissa_cuda_device>)
+  target_compile_definitions(mantissa_library PRIVATE MANTISSA_CUDA_LIBRARY_FOLDERS="${MANTISSA_CUDA_LIBRARY_FOLDERS}")
+  target_link_libraries(mantissa_library PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  set_target_properties(mantissa_library PROPERTIES LINKER_LANGUAGE CXX)
+else()
+  add_library(mantissa_library STATIC $<TARGET_OBJECTS:mantissa_absent_cuda>)
+endif()
+
+target_link_libraries(mantissa_library PRIVATE mantissa_common)
+add_library(Mantissa::mantissa ALIAS mantissa_library)
+set_target_properties(mantissa_library PROPERTIES OUTPUT_NAME mantissa)
+target_compile_features(mantissa_library PUBLIC cxx_std_20)
+mantissa_stage_public_headers(mantissa_library recipes/mantissa.h)

@@ -1,0 +1,117 @@
+#include "core/cuda/stream.h"
+
+#include <array>
+#include <chrono>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "core/check.h"
+#include "core/gpu.h"
+
+namespace mantissa::cuda {
+namespace {
+
+// The driver blocks a launch, with no deadline, when about a thousand are queued. So the host waits here
+// instead, and always with a stretch of work still queued behind what it waits for.
+class ComputeQueue {
+ public:
+  ComputeQueue() {
+    gpu();
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  }
+
+  cudaStream_t admit() {
+    if (++admitted_ % kStretch == 0) {
+      Event& oldest = marks_[admitted_ / kStretch % marks_.size()];
+      oldest.wait();
+      oldest.record(stream_);
+    }
+    return stream_;
+  }
+
+ private:
+  static constexpr uint64_t kStretch = 128;
+
+  cudaStream_t stream_ = nullptr;
+  std::array<Event, 4> marks_;
+  uint64_t admitted_ = 0;
+};
+
+std::vector<const std::function<void(double)>*>& watchdogs() {
+  static auto* const all = new std::vector<const std::function<void(double)>*>;
+  return *all;
+}
+
+void report_stray_index() {
+  if (stray_index()->kind == StrayIndex::Kind::none) return;
+  const StrayIndex stray = std::exchange(*stray_index(), {});
+  if (stray.kind == StrayIndex::Kind::target) {
+    fail("cross-entropy: the target {} is outside the vocabulary of {}", stray.value, stray.limit);
+  }
+  fail("embedding: id {} at index {} is outside the vocabulary of {}", stray.value, stray.place, stray.limit);
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    fail(
+        "this build has no code for the {}; build it again with -DMANTISSA_CUDA_ARCHITECTURES={}, or use "
+        "--device cpu",
+        gpu().name, gpu().capability);
+  }
+  fail("CUDA failed in {}: {}", call, cudaGetErrorString(status));
+}
+
+cudaStream_t compute_stream() {
+  static auto* const queue = new ComputeQueue;
+  return queue->admit();
+}
+
+Event::Event() {
+  gpu();
+  check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+}
+
+void Event::record(cudaStream_t stream) { check(cudaEventRecord(event_, stream), "cudaEventRecord"); }
+
+void Event::hold_back(cudaStream_t stream) const {
+  check(cudaStreamWaitEvent(stream, event_, 0), "cudaStreamWaitEvent");
+}
+
+bool Event::reached() const {
+  const cudaError_t status = cudaEventQuery(event_);
+  if (status != cudaErrorNotReady) check(status, "a kernel or a copy");
+  return status == cudaSuccess;
+}
+
+void Event::wait() const {
+  using namespace std::chrono_literals;
+  for (const auto start = std::chrono::steady_clock::now(); !reached();) {
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
+    for (const auto* look : watchdogs()) (*look)(waited.count());
+    if (waited > 1ms) std::this_thread::sleep_for(20us);  // a long wait leaves the core to NCCL's threads
+  }
+  report_stray_index();
+}
+
+Watchdog::Watchdog(std::function<void(double)> look) : look_(std::move(look)) {
+  watchdogs().push_back(&look_);
+}
+
+Watchdog::~Watchdog() { std::erase(watchdogs(), &look_); }
+
+StrayIndex* stray_index() {
+  static StrayIndex* const slot = [] {
+    gpu();
+    void* memory = nullptr;
+    check(cudaHostAlloc(&memory, sizeof(StrayIndex), cudaHostAllocMapped), "cudaHostAlloc");
+    return new (memory) StrayIndex{};
+  }();
+  return slot;
+}
+
+}  // namespace mantissa::cuda

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "core/allocator.h"
+
+namespace mantissa {
+
+// Bytes on their way to the host. A call waits for them; they last as long as the function.
+using Download = std::function<const std::byte*()>;
+
+// One device's memory. Everything happens in the order of the calls, kernels included, though maybe later.
+class DeviceRuntime {
+ public:
+  virtual ~DeviceRuntime() = default;
+  virtual Allocator& allocator() = 0;
+  // What each of the machine's `ranks` can still take.
+  virtual double available_bytes(int ranks) = 0;
+  virtual void zero(std::byte* address, int64_t bytes) = 0;
+  virtual void copy(std::byte* to, const std::byte* from, int64_t bytes) = 0;
+  // `host` may be changed or freed as soon as this returns.
+  virtual void upload(std::byte* to, const std::byte* host, int64_t bytes) = 0;
+  virtual Download download(const std::byte* from, int64_t bytes) = 0;
+  virtual void synchronize() = 0;
+};
+
+DeviceRuntime& runtime_of(Device device);
+
+// Throws, before anything is allocated, unless each of the machine's `ranks` can take `bytes` more.
+void require_memory(Device device, double bytes, int ranks, std::string_view what, std::string_view remedy);
+
+}  // namespace mantissa

@@ -1,0 +1,209 @@
+// cuBLASLt is column-major, so it computes our result's transpose: our right operand is its A, and our left
+// its B.
+#include "kernels/cuda/cublaslt.h"
+
+#include <cublasLt.h>
+
+#include <array>
+#include <bit>
+#include <map>
+#include <memory>
+
+#include "core/check.h"
+#include "core/cuda/library.h"
+#include "core/cuda/stream.h"
+#include "core/gpu.h"
+#include "core/tensor.h"
+
+namespace mantissa::cuda {
+namespace {
+
+struct Functions {
+  const Library& library = Library::cublaslt();
+  MANTISSA_IMPORT(library, cublasLtCreate);
+  MANTISSA_IMPORT(library, cublasLtGetStatusString);
+  MANTISSA_IMPORT(library, cublasLtMatmul);
+  MANTISSA_IMPORT(library, cublasLtMatmulAlgoConfigGetAttribute);
+  MANTISSA_IMPORT(library, cublasLtMatmulAlgoGetHeuristic);
+  MANTISSA_IMPORT(library, cublasLtMatmulDescCreate);
+  MANTISSA_IMPORT(library, cublasLtMatmulDescDestroy);
+  MANTISSA_IMPORT(library, cublasLtMatmulDescSetAttribute);
+  MANTISSA_IMPORT(library, cublasLtMatmulPreferenceCreate);
+  MANTISSA_IMPORT(library, cublasLtMatmulPreferenceDestroy);
+  MANTISSA_IMPORT(library, cublasLtMatmulPreferenceSetAttribute);
+  MANTISSA_IMPORT(library, cublasLtMatrixLayoutCreate);
+  MANTISSA_IMPORT(library, cublasLtMatrixLayoutDestroy);
+};
+
+const Functions& lt() {
+  static const Functions kLoaded;
+  return kLoaded;
+}
+
+void check(cublasStatus_t status, const char* call) {
+  if (status != CUBLAS_STATUS_SUCCESS)
+    fail("cuBLASLt failed in {}: {}", call, lt().cublasLtGetStatusString(status));
+}
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
+
+template <class Handle, class Create, class... Arguments>
+Owned<Handle> created(Create create, cublasStatus_t (*destroy)(Handle), Arguments... arguments) {
+  Handle handle = nullptr;
+  check(create(&handle, arguments...), "making a descriptor");
+  return {handle, destroy};
+}
+
+Owned<cublasLtMatrixLayout_t> layout(cudaDataType_t type, int64_t rows, int64_t columns, int64_t stride) {
+  return created(lt().cublasLtMatrixLayoutCreate, lt().cublasLtMatrixLayoutDestroy, type, rows, columns,
+                 stride);
+}
+
+Owned<cublasLtMatrixLayout_t> layout(const LtOperand& operand, int64_t outer, int64_t depth) {
+  return operand.summed_last ? layout(operand.type, depth, outer, operand.stride)
+                             : layout(operand.type, outer, depth, operand.stride);
+}
+
+// Kernels gain nothing from more than 16 bytes, so plans do not depend on where the allocator put a tensor.
+uint32_t alignment_of(const void* address) {
+  return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(address) | 16);
+}
+
+struct Session {
+  Session() {
+    gpu();
+    check(lt().cublasLtCreate(&handle), "cublasLtCreate");
+  }
+
+  cublasLtHandle_t handle = nullptr;
+  Tensor workspace = Tensor::empty({int64_t{gpu().capability >= 90 ? 32 : 4} << 20}, DType::u8, Device::cuda);
+};
+
+class Plan {
+ public:
+  Plan(const LtProduct& p, const Session& session)
+      : operation_(created(lt().cublasLtMatmulDescCreate, lt().cublasLtMatmulDescDestroy,
+                           p.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F)),
+        a_(layout(p.right, p.columns, p.depth)),
+        b_(layout(p.left, p.rows, p.depth)),
+        d_(layout(p.out_type, p.columns, p.rows, p.columns)) {
+    set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA, p.right.summed_last ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB, p.left.summed_last ? CUBLAS_OP_N : CUBLAS_OP_T);
+    if (p.bias != nullptr) set<uint32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    if (p.factors != nullptr) set<int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+    if (p.scale_layout != ScaleLayout::scalar) {
+      const int32_t mode = p.scale_layout == ScaleLayout::e8m0_per_32
+                               ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0
+                               : CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode);
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode);
+    }
+    point_at(p);
+    choose_algorithm(p, session);
+  }
+
+  void run(const LtProduct& p, const Session& session) const {
+    point_at(p);
+    const std::array<float, kBetaOffset + 1> on_host{1, 0, 0, 0, p.accumulate ? 1.0F : 0.0F};
+    const float* alpha = p.factors != nullptr ? p.factors : on_host.data();
+    check(lt().cublasLtMatmul(session.handle, operation_.get(), alpha, p.right.data, a_.get(), p.left.data,
+                              b_.get(), alpha + kBetaOffset, p.out, d_.get(), p.out, d_.get(), &algorithm_,
+                              session.workspace.data(), session.workspace.bytes(), compute_stream()),
+          "cublasLtMatmul");
+  }
+
+ private:
+  template <class T>
+  void set(cublasLtMatmulDescAttributes_t attribute, T value) const {
+    check(lt().cublasLtMatmulDescSetAttribute(operation_.get(), attribute, &value, sizeof value),
+          "cublasLtMatmulDescSetAttribute");
+  }
+
+  void point_at(const LtProduct& p) const {
+    if (p.bias != nullptr) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+    if (p.right.scales != nullptr) set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, p.right.scales);
+    if (p.left.scales != nullptr) set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, p.left.scales);
+  }
+
+  // In cuBLASLt 13.1, algorithm 66 may be wrong when its split does not divide the depth.
+  static bool is_sound(const cublasLtMatmulAlgo_t& algorithm, int64_t depth) {
+    const auto setting = [&](cublasLtMatmulAlgoConfigAttributes_t attribute) {
+      int32_t value = 0;
+      size_t written = 0;
+      check(lt().cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof value, &written),
+            "cublasLtMatmulAlgoConfigGetAttribute");
+      return value;
+    };
+    return setting(CUBLASLT_ALGO_CONFIG_ID) != 66 ||
+           depth % std::max(setting(CUBLASLT_ALGO_CONFIG_SPLITK_NUM), 1) == 0;
+  }
+
+  // The heuristic's first choice, not the fastest in a race, because runs must repeat bit for bit.
+  void choose_algorithm(const LtProduct& p, const Session& session) {
+    const auto preference =
+        created(lt().cublasLtMatmulPreferenceCreate, lt().cublasLtMatmulPreferenceDestroy);
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      check(lt().cublasLtMatmulPreferenceSetAttribute(preference.get(), attribute, &value, sizeof value),
+            "cublasLtMatmulPreferenceSetAttribute");
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, static_cast<uint64_t>(session.workspace.bytes()));
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(p.right.data));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(p.left.data));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(p.out));
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(p.out));
+
+    std::array<cublasLtMatmulHeuristicResult_t, 16> candidates{};
+    int found = 0;
+    const cublasStatus_t status = lt().cublasLtMatmulAlgoGetHeuristic(
+        session.handle, operation_.get(), a_.get(), b_.get(), d_.get(), d_.get(), preference.get(),
+        candidates.size(), candidates.data(), &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "cublasLtMatmulAlgoGetHeuristic");
+    for (int i = 0; status == CUBLAS_STATUS_SUCCESS && i < found; ++i) {
+      if (candidates[i].state != CUBLAS_STATUS_SUCCESS || !is_sound(candidates[i].algo, p.depth)) continue;
+      algorithm_ = candidates[i].algo;
+      return;
+    }
+    fail(
+        "cuBLASLt {} has no algorithm on the {} for {} [{}, {}] by {} [{}, {}] into {}; try another "
+        "--precision or size",
+        lt().library.version, gpu().name, name_of(p.left.type), p.rows, p.depth, name_of(p.right.type),
+        p.depth, p.columns, name_of(p.out_type));
+  }
+
+  static const char* name_of(cudaDataType_t type) {
+    switch (type) {
+      case CUDA_R_32F: return "fp32";
+      case CUDA_R_16BF: return "bf16";
+      case CUDA_R_16F: return "fp16";
+      case CUDA_R_8F_E4M3: return "e4m3";
+      case CUDA_R_8F_E5M2: return "e5m2";
+      default: return "e2m1";
+    }
+  }
+
+  Owned<cublasLtMatmulDesc_t> operation_;
+  Owned<cublasLtMatrixLayout_t> a_, b_, d_;
+  cublasLtMatmulAlgo_t algorithm_{};
+};
+
+// Everything but the addresses.
+auto key_of(const LtProduct& p) {
+  const auto of = [](const LtOperand& x) {
+    return std::tuple(x.type, x.stride, x.summed_last, x.scales != nullptr, alignment_of(x.data));
+  };
+  return std::tuple(of(p.left), of(p.right), p.rows, p.columns, p.depth, p.out_type, alignment_of(p.out),
+                    p.bias != nullptr, p.tf32, p.scale_layout, p.factors != nullptr);
+}
+
+}  // namespace
+
+void cublaslt_multiply(const LtProduct& product) {
+  // Never destroyed, since the driver may be gone by then.
+  static const auto* const kSession = new Session;
+  static auto* const plans = new std::map<decltype(key_of(product)), Plan>;
+  plans->try_emplace(key_of(product), product, *kSession).first->second.run(product, *kSession);
+}
+
+}  // namespace mantissa::cuda

@@ -1,0 +1,105 @@
+#include "kernels/cuda/cudnn_attention.h"
+
+#include <map>
+#include <set>
+
+#include "kernels/backend.h"
+#include "kernels/cuda/cudnn_graph.h"
+#include "kernels/cuda/self_check.h"
+#include "kernels/cuda/tiled_attention.h"
+#include "kernels/elementwise.h"
+
+namespace mantissa::cuda {
+namespace {
+
+using kernels::AttentionOutputs;
+using kernels::AttentionSpec;
+
+AttentionCase case_of(const Shape& sequences, DType dtype, const AttentionSpec& spec, bool backward) {
+  return {sequences[0],    sequences[1], spec.heads.queries, spec.heads.keys,
+          spec.heads.size, dtype,        spec.causal,        backward};
+}
+
+// With the real head size and grouping, which pick cuDNN's kernel, and a length that ends inside a tile.
+AttentionCase trial_for(AttentionCase c) {
+  return {1, 72, c.query_heads / c.key_heads * 2, 2, c.head_size, c.dtype, c.causal, c.backward};
+}
+
+void check_trial(const AttentionCase& c, const CudnnGraph& graph) {
+  const AttentionSpec spec{{c.query_heads, c.key_heads, c.head_size}, c.causal};
+  const Tensor qkv = trial_values("qkv", {c.batch, c.tokens, spec.heads.columns()}, c.dtype);
+  const Tensor gradient = trial_values("gradient", qkv.shape().with(-1, spec.heads.query_columns()), c.dtype);
+  const auto outputs = [&] {
+    return AttentionOutputs{kernels::empty_like(gradient),
+                            Tensor::empty({c.batch, c.query_heads, c.tokens}, DType::fp32, Device::cuda)};
+  };
+  const AttentionOutputs ours = outputs();
+  tiled_attention(qkv, spec, ours);
+  if (!c.backward) {
+    const AttentionOutputs theirs = outputs();
+    graph.run({qkv.data(), theirs.values.data(), theirs.log_weights.data()});
+    require_agreement("cuDNN's attention", theirs.values, ours.values);
+    return require_agreement("cuDNN's attention", theirs.log_weights, ours.log_weights);
+  }
+  const Tensor our_gradient = kernels::empty_like(qkv);
+  const Tensor their_gradient = kernels::empty_like(qkv);
+  tiled_attention_backward(qkv, ours, gradient, spec, our_gradient);
+  graph.run(
+      {qkv.data(), ours.values.data(), ours.log_weights.data(), gradient.data(), their_gradient.data()});
+  require_agreement("cuDNN's attention gradient", their_gradient, our_gradient);
+}
+
+CudnnGraph checked_graph(const AttentionCase& c) {
+  if (c.dtype == DType::fp32) return {.refusal = "cuDNN has no FP32"};
+  if (c.head_size % 8 != 0) return {.refusal = "cuDNN needs a head size that 8 divides"};
+  if (c.batch * c.tokens == 0) return {.refusal = "there are no tokens"};
+  static std::set<AttentionCase> passed;
+  if (const AttentionCase trial = trial_for(c); !passed.contains(trial)) {
+    CudnnGraph graph = build_cudnn_graph(trial);
+    if (!graph.run) return graph;
+    check_trial(trial, graph);
+    passed.insert(trial);
+  }
+  return build_cudnn_graph(c);
+}
+
+const CudnnGraph& graph_for(const AttentionCase& c) {
+  static auto* const graphs =
+      new std::map<AttentionCase, CudnnGraph>;  // cuDNN may be gone before statics are
+  const auto known = graphs->find(c);
+  return known != graphs->end() ? known->second : graphs->emplace(c, checked_graph(c)).first->second;
+}
+
+}  // namespace
+
+bool cudnn_attention(const Tensor& qkv, const AttentionSpec& spec, const AttentionOutputs& out) {
+  if (spec.cache.defined() || reinterpret_cast<uintptr_t>(qkv.data()) % 16 != 0) return false;
+  const CudnnGraph& graph = graph_for(case_of(qkv.shape(), qkv.dtype(), spec, false));
+  if (graph.run) graph.run({qkv.data(), out.values.data(), out.log_weights.data()});
+  return graph.run != nullptr;
+}
+
+bool cudnn_attention_backward(const Tensor& qkv, const AttentionOutputs& kept, const Tensor& gradient,
+                              const AttentionSpec& spec, const Tensor& out) {
+  if ((reinterpret_cast<uintptr_t>(qkv.data()) | reinterpret_cast<uintptr_t>(gradient.data())) % 16 != 0)
+    return false;
+  const CudnnGraph& graph = graph_for(case_of(qkv.shape(), qkv.dtype(), spec, true));
+  if (!graph.run) return false;
+  const Tensor given = kernels::converted(gradient, qkv.dtype());
+  graph.run({qkv.data(), kept.values.data(), kept.log_weights.data(), given.data(), out.data()});
+  return true;
+}
+
+std::string cudnn_attention_path(const Shape& sequences, DType dtype, const AttentionSpec& spec) {
+  const auto path = [&](bool backward) -> std::string {
+    const CudnnGraph& graph = graph_for(case_of(sequences, dtype, spec, backward));
+    return graph.run ? "cuDNN"
+                     : fmt::format("our kernel, in FP32 ({:.160})",
+                                   graph.refusal.substr(0, graph.refusal.find('\n')));
+  };
+  if (spec.cache.defined()) return "our kernel, in FP32 (there is a cache)";
+  return path(false) == path(true) ? path(false)
+                                   : fmt::format("forward {}; backward {}", path(false), path(true));
+}
+
+}  // namespace mantissa::cuda

@@ -1,0 +1,123 @@
+// From a pack of values to its codes, the same as `encode` gives one by one.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "core/scale_rules.h"
+#include "kernels/cuda/noise.h"
+#include "kernels/quantize.h"
+
+namespace mantissa::cuda {
+
+// Where a pack's elements stand in the tensor whose draws they take.
+struct Origin {
+  int64_t first, step;
+};
+
+class Encoder {
+ public:
+  Encoder() = default;
+  Encoder(const ElementFormat& element, const kernels::QuantizeOptions& options)
+      : element_(element), rounding_(options.rounding), noise_(options.noise), largest_(max_value(element)) {
+    if (rounding_ != Rounding::nearest_even || element.kind != ElementFormat::Kind::minifloat) return;
+    method_ = Method::addition;
+    if (element == e4m3_element()) method_ = Method::e4m3;
+    if (element == minifloat(5, 2, ElementFormat::Specials::ieee)) method_ = Method::e5m2;
+  }
+
+  // For packed elements: eight codes as a stream of bits. Those from `count` on are zero.
+  __device__ __forceinline__ uint64_t codes(const Pack& pack, int count, Origin origin) const {
+    uint64_t stream = 0;
+    if (method_ == Method::e4m3) {
+      stream = by_hardware<__NV_E4M3>(pack);
+    } else if (method_ == Method::e5m2) {
+      stream = by_hardware<__NV_E5M2>(pack);
+    } else if (method_ == Method::addition) {
+      unrolled([&](int i) { stream |= uint64_t{by_addition(pack[i])} << (i * element_.bits); });
+    } else {
+      stream = by_definition(pack, origin);
+    }
+    return count < kPack ? stream & ((uint64_t{1} << (count * element_.bits)) - 1) : stream;
+  }
+
+  // For wider elements: the rounded values, except that storing them does the usual rounding to 16 bits.
+  __device__ Pack rounded(const Pack& pack, int64_t first) const {
+    if (rounding_ == Rounding::stochastic) return stochastically(pack, first);
+    if (element_.bits <= 16 || element_.mantissa_bits == 23) return pack;
+    const int dropped = 23 - element_.mantissa_bits;
+    return pack_of([&](int i) {
+      const uint32_t bits = bits_of(pack[i]);
+      const uint32_t nudged = bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1);
+      return float_of((magnitude_bits(pack[i]) > kInfinityBits ? ~kSignBit : nudged) >> dropped << dropped);
+    });
+  }
+
+ private:
+  enum class Method : uint8_t { definition, addition, e4m3, e5m2 };
+
+  template <__nv_fp8_interpretation_t Format>
+  __device__ static uint64_t by_hardware(const Pack& pack) {
+    uint64_t stream = 0;
+    unrolled<kPack / 2>([&](int i) {
+      stream |= uint64_t{__nv_cvt_float2_to_fp8x2({pack[2 * i], pack[2 * i + 1]}, __NV_SATFINITE, Format)}
+                << (16 * i);
+    });
+    return stream;
+  }
+
+  // Adding a power of two whose last place is the format's step rounds to nearest even, and counts the steps.
+  __device__ uint32_t by_addition(float value) const {
+    const float magnitude = fminf(fabsf(value), largest_);
+    const uint32_t lowest = 127 + min_exponent(element_);
+    const uint32_t exponent = larger(bits_of(magnitude) >> 23, lowest);
+    const uint32_t rounder = (exponent + 23 - element_.mantissa_bits) << 23;
+    const uint32_t code =
+        bits_of(magnitude + float_of(rounder)) - rounder + ((exponent - lowest) << element_.mantissa_bits);
+    return magnitude_bits(value) > kInfinityBits ? nan_code(element_)
+                                                 : code | (bits_of(value) >> 31) << (element_.bits - 1);
+  }
+
+  [[gnu::noinline]] __device__ uint64_t by_definition(Pack pack, Origin origin) const {
+    Draws draws(noise_);
+    uint64_t stream = 0;
+    unrolled([&](int i) {
+      const uint32_t draw = rounding_ == Rounding::stochastic ? draws.of(origin.first + i * origin.step) : 0;
+      stream |= uint64_t{encode(element_, pack[i], rounding_, draw)} << (i * element_.bits);
+    });
+    return stream;
+  }
+
+  [[gnu::noinline]] __device__ Pack stochastically(Pack pack, int64_t first) const {
+    Draws draws(noise_);
+    return pack_of([&](int i) {
+      return decode_minifloat(element_, encode(element_, pack[i], rounding_, draws.of(first + i)));
+    });
+  }
+
+  ElementFormat element_;
+  Rounding rounding_ = Rounding::nearest_even;
+  Noise noise_;
+  float largest_ = 0;
+  Method method_ = Method::definition;
+};
+
+// Eight codes of `bits` each take `bits` bytes.
+__device__ inline void store_codes(uint8_t* to, int bits, uint64_t stream) {
+  if (bits == 8) {
+    *reinterpret_cast<uint64_t*>(to) = stream;
+  } else if (bits == 4) {
+    *reinterpret_cast<uint32_t*>(to) = static_cast<uint32_t>(stream);
+  } else {
+    for (int i = 0; i < bits / 2; ++i)
+      reinterpret_cast<uint16_t*>(to)[i] = static_cast<uint16_t>(stream >> (16 * i));
+  }
+}
+
+__device__ inline uint64_t load_codes(const uint8_t* from, int bits) {
+  if (bits == 8) return *reinterpret_cast<const uint64_t*>(from);
+  if (bits == 4) return *reinterpret_cast<const uint32_t*>(from);
+  const auto* halves = reinterpret_cast<const uint16_t*>(from);
+  return bits == 2 ? halves[0] : halves[0] | uint64_t{halves[1]} << 16 | uint64_t{halves[2]} << 32;
+}
+
+}  // namespace mantissa::cuda

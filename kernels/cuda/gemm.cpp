@@ -1,0 +1,173 @@
+#include "kernels/gemm.h"
+
+#include <set>
+#include <vector>
+
+#include "core/cuda/library.h"
+#include "core/gpu.h"
+#include "kernels/backend.h"
+#include "kernels/cuda/cublaslt.h"
+#include "kernels/cuda/decode.h"
+#include "kernels/cuda/gemm_parts.h"
+#include "kernels/cuda/gemm_route.h"
+#include "kernels/cuda/implement.h"
+#include "kernels/cuda/self_check.h"
+#include "kernels/quantize.h"
+
+namespace mantissa::cuda {
+namespace {
+
+using kernels::GemmOptions;
+
+// Tensor cores take packed operands only in whole multiples of this many rows.
+constexpr int64_t kPackedRows = 32;
+
+cudaDataType_t type_of(DType dtype) {
+  if (dtype == DType::fp32) return CUDA_R_32F;
+  return dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+DType dtype_of(GemmRoute route) {
+  if (route == GemmRoute::bf16) return DType::bf16;
+  return route == GemmRoute::fp16 ? DType::fp16 : DType::fp32;
+}
+
+// One product on its route. It holds the tensors that the call points into.
+class Multiplication {
+ public:
+  Multiplication(GemmRoute route, const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
+                 const GemmOptions& options)
+      : route_(route), a_(a), b_(b), out_(out), options_(options) {}
+
+  void run() {
+    const bool packed = takes_packed_codes(route_);
+    LtProduct product{.left = packed ? as_packed(a_) : as_decoded(a_, !options_.transpose_a),
+                      .right = packed ? as_packed(b_) : as_decoded(b_, options_.transpose_b),
+                      .rows = round_up(out_.rows(), packed ? kPackedRows : 1),
+                      .columns = round_up(out_.columns(), packed ? kPackedRows : 1),
+                      .depth = options_.transpose_a ? a_.rows : a_.columns,
+                      .tf32 = route_ == GemmRoute::tf32};
+    if (packed) product.depth = product.left.stride;  // the rows' padding is zeros
+    if (route_ == GemmRoute::mxfp8) product.scale_layout = ScaleLayout::e8m0_per_32;
+    if (route_ == GemmRoute::nvfp4) product.scale_layout = ScaleLayout::e4m3_per_16;
+
+    const bool direct = product.rows == out_.rows() && product.columns == out_.columns() && can_write_out();
+    const Tensor sums =
+        direct ? out_ : Tensor::empty({product.rows, product.columns}, DType::fp32, Device::cuda);
+    product.out = sums.data();
+    product.out_type = type_of(sums.dtype());
+    product.accumulate = direct && options_.accumulate;
+    if (direct && options_.bias.defined())
+      product.bias = aligned(kernels::converted(options_.bias, out_.dtype())).data();
+    if (route_ != GemmRoute::fp8 && (a_.tensor_scale.defined() || b_.tensor_scale.defined())) {
+      product.factors =
+          keep(alpha_and_beta(a_.tensor_scale, b_.tensor_scale, product.accumulate)).data<float>();
+    }
+    cublaslt_multiply(product);
+    if (!direct) finish_product(sums, out_, options_);
+  }
+
+ private:
+  static bool is_aligned(const Tensor& tensor) {
+    return reinterpret_cast<uintptr_t>(tensor.data()) % 16 == 0;
+  }
+
+  Tensor keep(const Tensor& tensor) { return kept_.emplace_back(tensor); }
+  Tensor aligned(const Tensor& tensor) { return keep(is_aligned(tensor) ? tensor : tensor.clone()); }
+
+  // With narrower operands than the result, cuBLASLt would want a narrow bias too.
+  bool can_write_out() const {
+    if (!takes_packed_codes(route_) && out_.dtype() == dtype_of(route_)) return true;
+    if (takes_packed_codes(route_) && !is_aligned(out_)) return false;
+    return out_.dtype() == DType::fp32 ? !options_.bias.defined() : takes_packed_codes(route_);
+  }
+
+  LtOperand as_decoded(const QuantizedTensor& matrix, bool summed_last) {
+    const DType dtype = dtype_of(route_);
+    const bool packed = matrix.spec.element.packed();
+    const Tensor values = keep(packed ? Tensor::empty({matrix.rows, matrix.columns}, dtype, Device::cuda)
+                                      : kernels::converted(matrix.codes, dtype));
+    if (packed) decode_packed(matrix, false, values);
+    return {values.data(), type_of(dtype), matrix.columns, summed_last};
+  }
+
+  LtOperand as_packed(const QuantizedTensor& matrix) {
+    Tensor codes = matrix.codes;
+    if (matrix.rows % kPackedRows != 0) {
+      codes = Tensor::zeros({round_up(matrix.rows, kPackedRows), codes.columns()}, DType::u8, Device::cuda);
+      codes.slice(0, matrix.rows).copy_from(matrix.codes);
+    }
+    const ElementFormat& element = matrix.spec.element;
+    const cudaDataType_t fp8 = element.exponent_bits == 4 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+    return {.data = keep(codes).data(),
+            .type = element.bits == 8 ? fp8 : CUDA_R_4F_E2M1,
+            .stride = round_up(matrix.columns, QuantizedTensor::kRowPadding),
+            .scales = route_ == GemmRoute::fp8 ? matrix.tensor_scale.data()
+                                               : keep(tile_block_scales(matrix)).data()};
+  }
+
+  GemmRoute route_;
+  const QuantizedTensor& a_;
+  const QuantizedTensor& b_;
+  const Tensor& out_;
+  const GemmOptions& options_;
+  std::vector<Tensor> kept_;
+};
+
+// The same formats, layouts and options on a small case, with two tiles of block scales along each axis.
+void check_path(GemmRoute route, const QuantSpec& a_spec, const QuantSpec& b_spec, DType out_dtype,
+                GemmOptions options) {
+  constexpr int64_t kRows = 32;
+  constexpr int64_t kColumns = 160;
+  constexpr int64_t kDepth = 192;
+  const QuantizedTensor a = kernels::quantize(
+      trial_values("a", options.transpose_a ? Shape{kDepth, kRows} : Shape{kRows, kDepth}), a_spec);
+  const QuantizedTensor b = kernels::quantize(
+      trial_values("b", options.transpose_b ? Shape{kColumns, kDepth} : Shape{kDepth, kColumns}), b_spec);
+  const auto large = [](const Tensor& x) {  // as the products are, so that leaving it out shows
+    kernels::binary(kernels::Binary::multiply, x, Tensor::scalar(16, Device::cuda), x);
+    return x;
+  };
+  if (options.bias.defined()) options.bias = large(trial_values("bias", {kColumns}));
+  const Tensor theirs = large(trial_values("earlier", {kRows, kColumns}, out_dtype));
+  const Tensor ours = theirs.clone();
+  Multiplication(route, a, b, theirs, options).run();
+  finish_product(plain_product(kernels::dequantize(a), kernels::dequantize(b), options), ours, options);
+  require_agreement(describe_gemm_route(a_spec, b_spec, route), theirs, ours);
+}
+
+class Gemm final : public kernels::GemmKernels {
+ public:
+  void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
+            const GemmOptions& options) const override {
+    const GemmRoute route =
+        choose_gemm_route(a.spec, b.spec, gpu().capability, !options.transpose_a && options.transpose_b);
+    const Path path{route,
+                    a.spec.element.exponent_bits,
+                    b.spec.element.exponent_bits,
+                    a.tensor_scale.defined(),
+                    b.tensor_scale.defined(),
+                    out.dtype(),
+                    options.transpose_a,
+                    options.transpose_b,
+                    options.bias.defined(),
+                    options.accumulate};
+    if (!passed_.contains(path)) check_path(route, a.spec, b.spec, out.dtype(), options);
+    passed_.insert(path);
+    Multiplication(route, a, b, out, options).run();
+  }
+
+  std::string path(const QuantSpec& a, const QuantSpec& b) const override {
+    Library::cublaslt();  // so that its absence shows before a run starts
+    return describe_gemm_route(a, b, choose_gemm_route(a, b, gpu().capability));
+  }
+
+ private:
+  using Path = std::tuple<GemmRoute, int, int, bool, bool, DType, bool, bool, bool, bool>;
+  mutable std::set<Path> passed_;
+};
+
+}  // namespace
+}  // namespace mantissa::cuda
+
+MANTISSA_IMPLEMENT_ON_CUDA(GemmKernels, Gemm)

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "core/quant_spec.h"
+
+namespace mantissa::cuda {
+
+// What cuBLASLt is given. The first four take any operands that those types hold exactly, after decoding.
+enum class GemmRoute : uint8_t { fp32, tf32, bf16, fp16, fp8, mxfp8, nvfp4 };
+
+constexpr bool takes_packed_codes(GemmRoute route) { return route >= GemmRoute::fp8; }
+
+// `capability` is 90 for sm_90. Packed codes can be used only if both operands have the summed axis last, as
+// they have in training.
+GemmRoute choose_gemm_route(const QuantSpec& a, const QuantSpec& b, int capability, bool summed_last = true);
+
+std::string describe_gemm_route(const QuantSpec& a, const QuantSpec& b, GemmRoute route);
+
+}  // namespace mantissa::cuda

@@ -1,0 +1,83 @@
+#include "kernels/optimizer.h"
+
+#include "kernels/cuda/values.h"
+
+namespace mantissa::cuda {
+namespace {
+
+using kernels::AdamWBuffers;
+using kernels::StepState;
+
+__global__ void decide_kernel(StepState* state, const float* loss_and_count, const float* squares,
+                              const int32_t* non_finite, kernels::StepRule rule) {
+  kernels::decide_step(*state, {loss_and_count[0], loss_and_count[1], *squares, *non_finite != 0}, rule);
+}
+
+struct AdamW {
+  Values masters, gradients, means, squares, working;
+  const uint8_t* decays;
+  int64_t elements;
+  float first_share, beta2, second_share, epsilon, lr, shrink;
+};
+
+__device__ float without_dust(float moment) { return fabsf(moment) < kernels::kSmallestMoment ? 0 : moment; }
+
+__global__ void adamw_kernel(AdamW adam, const StepState* state) {
+  const auto [first, count] = flat_place(adam.elements);
+  if (count == 0 || state->skipped != 0) return;
+  const std::array stored{adam.gradients.fetch(first, count), adam.means.fetch(first, count),
+                          adam.squares.fetch(first, count), adam.masters.fetch(first, count)};
+  const float shrink = adam.decays[first / AdamWBuffers::kGranule] != 0 ? adam.shrink : 1;
+  const float factor = state->gradient_factor;
+  const float root_correction = 1 / state->second_correction;
+  const float step_size = adam.lr / state->first_correction;
+
+  const auto fp32 = [&](int buffer, int i) { return float_of(words_of(stored[buffer])[i]); };
+  Pack means;
+  Pack squares;
+  Pack masters;
+  unrolled([&](int i) {
+    const float gradient = fp32(0, i) * factor;
+    means[i] = without_dust(fmaf(gradient - fp32(1, i), adam.first_share, fp32(1, i)));
+    squares[i] = without_dust(fmaf(gradient * adam.second_share, gradient, fp32(2, i) * adam.beta2));
+    masters[i] = fmaf(-step_size, means[i] / fmaf(sqrtf(squares[i]), root_correction, adam.epsilon),
+                      fp32(3, i) * shrink);
+  });
+  adam.means.store(first, count, means);
+  adam.squares.store(first, count, squares);
+  adam.masters.store(first, count, masters);
+  if (adam.working) adam.working.store(first, count, masters);
+}
+
+class Optimizer final : public kernels::OptimizerKernels {
+ public:
+  void decide_step(const Tensor& state, const kernels::StepEvidence& evidence,
+                   const kernels::StepRule& rule) const override {
+    launch(decide_kernel, {1, 1}, state.data<StepState>(), evidence.loss_and_count.data<float>(),
+           evidence.gradient_squares.data<float>(), evidence.non_finite.data<int32_t>(), rule);
+  }
+
+  void adamw(const AdamWBuffers& buffers, const kernels::AdamWSettings& settings,
+             const Tensor& state) const override {
+    const auto narrow = [](double value) { return static_cast<float>(value); };
+    const AdamW adam{buffers.masters,
+                     buffers.gradients,
+                     buffers.first_moments,
+                     buffers.second_moments,
+                     buffers.working,
+                     buffers.decays.data<uint8_t>(),
+                     buffers.masters.elements(),
+                     narrow(1 - settings.beta1),
+                     narrow(settings.beta2),
+                     narrow(1 - settings.beta2),
+                     narrow(settings.epsilon),
+                     narrow(settings.lr),
+                     narrow(1 - settings.lr * settings.weight_decay)};
+    launch(adamw_kernel, flat_grid(adam.elements), adam, state.data<StepState>());
+  }
+};
+
+}  // namespace
+}  // namespace mantissa::cuda
+
+MANTISSA_IMPLEMENT_ON_CUDA(OptimizerKernels, Optimizer)

@@ -1,0 +1,52 @@
+// Takes the place of every cuda/ folder in a build without nvcc.
+#include "core/check.h"
+#include "core/gpu.h"
+#include "kernels/attention.h"
+#include "kernels/elementwise.h"
+#include "kernels/embedding.h"
+#include "kernels/gemm.h"
+#include "kernels/layout.h"
+#include "kernels/norm.h"
+#include "kernels/optimizer.h"
+#include "kernels/quantize.h"
+#include "kernels/random.h"
+#include "kernels/reduce.h"
+#include "kernels/softmax.h"
+#include "parallel/nccl_communicator.h"
+
+namespace mantissa {
+namespace {
+
+[[noreturn]] void refuse() { fail("no CUDA device can be used: {}", cuda::survey().problem); }
+
+}  // namespace
+
+const cuda::Survey& cuda::survey() {
+  static const Survey kNothing{.problem = "this build has no CUDA backend"};
+  return kNothing;
+}
+
+std::vector<cuda::LibraryReport> cuda::survey_libraries() { return {}; }
+void cuda::use_gpu(int /*index*/) { refuse(); }
+const cuda::Gpu& cuda::gpu() { refuse(); }
+DeviceRuntime& cuda::runtime() { refuse(); }
+std::shared_ptr<const Communicator> nccl_world(const Communicator& /*host*/, double /*timeout_seconds*/) {
+  refuse();
+}
+
+namespace kernels {
+
+const AttentionKernels& AttentionKernels::cuda() { refuse(); }
+const ElementwiseKernels& ElementwiseKernels::cuda() { refuse(); }
+const EmbeddingKernels& EmbeddingKernels::cuda() { refuse(); }
+const GemmKernels& GemmKernels::cuda() { refuse(); }
+const LayoutKernels& LayoutKernels::cuda() { refuse(); }
+const NormKernels& NormKernels::cuda() { refuse(); }
+const OptimizerKernels& OptimizerKernels::cuda() { refuse(); }
+const QuantizeKernels& QuantizeKernels::cuda() { refuse(); }
+const RandomKernels& RandomKernels::cuda() { refuse(); }
+const ReduceKernels& ReduceKernels::cuda() { refuse(); }
+const SoftmaxKernels& SoftmaxKernels::cuda() { refuse(); }
+
+}  // namespace kernels
+}  // namespace mantissa

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "parallel/world.h"
+
+namespace mantissa::cli {
+
+// Trains a tiny model for two steps in every preset, on all ranks. That runs each library's self-check and
+// the collectives. Throws if a loss or a gradient's norm strays from that of FP32 on the CPU.
+void run_trial(const World& world, Device device);
+
+}  // namespace mantissa::cli
