@@ -1,36 +1,72 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
-add_library(mantissa_test_support STATIC ${support_sources})
-target_link_libraries(mantissa_test_support PUBLIC mantissa_library mantissa_internal GTest::gtest ZLIB::ZLIB)
-target_compile_options(mantissa_test_support PUBLIC -O1)  # halves the time to build them
-target_compile_definitions(mantissa_test_support PUBLIC
-  MANTISSA_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
-  MANTISSA_BINARY_DIR="${PROJECT_BINARY_DIR}"
-  MANTISSA_MPIEXEC="${MPIEXEC_EXECUTABLE}")
-
 # Open MPI refuses root, and more ranks than cores, unless told.
 set(launcher_environment
   OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
   OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe)
 list(JOIN launcher_environment " " launcher_words)
-target_compile_definitions(mantissa_test_support PRIVATE MANTISSA_LAUNCHER_ENVIRONMENT="${launcher_words}")
 
-file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
-set(rank_sources ${test_sources})
-list(FILTER rank_sources INCLUDE REGEX "_ranks_test\\.cpp$")
-list(REMOVE_ITEM test_sources ${rank_sources})
+add_library(mantissa_test_flags INTERFACE)
+target_link_libraries(mantissa_test_flags INTERFACE mantissa_internal GTest::gtest ZLIB::ZLIB)
+target_compile_options(mantissa_test_flags INTERFACE -O1)  # halves the time to build them
 
-add_executable(mantissa_tests ${test_sources})
-target_link_libraries(mantissa_tests PRIVATE mantissa_test_support GTest::gtest_main)
-add_dependencies(mantissa_tests mantissa train_transformer fit_surface)
-gtest_discover_tests(mantissa_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
+# One suite runs on every backend. It is compiled once, and linked with each of the files in backends/.
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+file(GLOB shared_sources CONFIGURE_DEPENDS autograd/*.cpp kernels/*.cpp optim/*.cpp parallel/*.cpp nn/transformer_test.cpp)
+add_library(mantissa_shared_tests OBJECT ${support_sources} ${shared_sources})
+target_link_libraries(mantissa_shared_tests PUBLIC mantissa_test_flags)
+set_property(SOURCE support/workspace.cpp PROPERTY COMPILE_DEFINITIONS
+  MANTISSA_SOURCE_DIR="${PROJECT_SOURCE_DIR}" MANTISSA_MPIEXEC="${MPIEXEC_EXECUTABLE}"
+  MANTISSA_LAUNCHER_ENVIRONMENT="${launcher_words}")
 
-# Every rank runs each of these tests.
-add_executable(mantissa_rank_tests ${rank_sources})
-target_link_libraries(mantissa_rank_tests PRIVATE mantissa_test_support GTest::gtest_main)
-foreach(ranks 2 3)
-  add_test(NAME Ranks.${ranks} COMMAND "${MPIEXEC_EXECUTABLE}" -n ${ranks} $<TARGET_FILE:mantissa_rank_tests>)
-  set_tests_properties(Ranks.${ranks} PROPERTIES ENVIRONMENT "${launcher_environment}" PROCESSORS 2 TIMEOUT 120)
-endforeach()
+# Registers the tests of `program` that FILTER selects. Every rank runs those of the suites named Ranks*.
+function(mantissa_register program)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "PREFIX;LABEL;FILTER;SETTING" "RANKS")
+  set(properties TIMEOUT 120 LABELS ${arg_LABEL})
+  if(arg_SETTING)
+    list(APPEND properties ENVIRONMENT ${arg_SETTING})
+  endif()
+  gtest_discover_tests(${program} NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
+    TEST_PREFIX "${arg_PREFIX}" TEST_FILTER "${arg_FILTER}" PROPERTIES ${properties})
+  foreach(ranks IN LISTS arg_RANKS)
+    add_test(NAME ${arg_PREFIX}Ranks.${ranks}
+      COMMAND "${MPIEXEC_EXECUTABLE}" -n ${ranks} $<TARGET_FILE:${program}> --gtest_filter=Ranks*)
+    set_tests_properties(${arg_PREFIX}Ranks.${ranks} PROPERTIES TIMEOUT 200 LABELS ${arg_LABEL} PROCESSORS 2
+      ENVIRONMENT "${launcher_environment}" SKIP_REGULAR_EXPRESSION "no GPU to test")
+  endforeach()
+endfunction()
+
+file(GLOB cpu_sources CONFIGURE_DEPENDS *.cpp core/*.cpp cpu/*.cpp nn/*.cpp recipes/*.cpp)
+list(REMOVE_ITEM cpu_sources ${shared_sources})
+add_executable(mantissa_tests backends/cpu.cpp ${cpu_sources})
+target_link_libraries(mantissa_tests PRIVATE mantissa_shared_tests mantissa_library)
+mantissa_register(mantissa_tests LABEL cpu FILTER -Ranks* RANKS 2 3)
+
+# What a machine without nvcc gets.
+add_executable(mantissa_without_cuda)
+target_link_libraries(mantissa_without_cuda PRIVATE mantissa_commands mantissa_common mantissa_absent_cuda mantissa_protos)
+set_target_properties(mantissa_without_cuda PROPERTIES OUTPUT_NAME mantissa RUNTIME_OUTPUT_DIRECTORY without-cuda)
+add_dependencies(mantissa_tests mantissa mantissa_without_cuda train_transformer fit_surface)
+
+if(NOT MANTISSA_HAS_CUDA)
+  add_test(NAME Cuda.NotBuilt COMMAND echo "Skipped: this build has no CUDA backend")
+  set_tests_properties(Cuda.NotBuilt PROPERTIES SKIP_REGULAR_EXPRESSION Skipped LABELS gpu)
+  return()
+endif()
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp)
+add_library(mantissa_cuda_tests OBJECT ${cuda_sources})
+target_link_libraries(mantissa_cuda_tests PUBLIC mantissa_test_flags)
+
+add_executable(mantissa_gpu_tests backends/gpu.cpp)
+target_link_libraries(mantissa_gpu_tests PRIVATE mantissa_shared_tests mantissa_cuda_tests mantissa_library)
+add_dependencies(mantissa_gpu_tests mantissa)
+# In one process, since starting a GPU and its libraries takes seconds.
+add_test(NAME Gpu.Suite COMMAND mantissa_gpu_tests --gtest_filter=-Ranks*)
+set_tests_properties(Gpu.Suite PROPERTIES TIMEOUT 600 LABELS gpu SKIP_REGULAR_EXPRESSION "no GPU to test")
+add_test(NAME Gpu.Ranks.2 COMMAND "${MPIEXEC_EXECUTABLE}" -n 2 $<TARGET_FILE:mantissa_gpu_tests> --gtest_filter=Ranks*)
+set_tests_properties(Gpu.Ranks.2 PROPERTIES TIMEOUT 600 LABELS gpu SKIP_REGULAR_EXPRESSION "no GPU to test"
+  ENVIRONMENT "${launcher_environment}")
+
+add_subdirectory(emulator)

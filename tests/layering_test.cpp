@@ -22,7 +22,7 @@ std::vector<std::pair<std::string, std::string>> includes_in(const std::filesyst
 TEST(Layering, AFolderIncludesOnlyFromThoseBeforeIt) {
   const Words order{"core", "kernels", "autograd", "nn", "optim", "parallel", "recipes", "tests"};
   for (auto folder = order.begin(); folder + 1 != order.end(); ++folder) {
-    for (const auto& [file, included] : includes_in(std::filesystem::path(MANTISSA_SOURCE_DIR) / *folder)) {
+    for (const auto& [file, included] : includes_in(source_folder() / *folder)) {
       EXPECT_EQ(std::find(folder + 1, order.end(), included.substr(1, included.find('/') - 1)), order.end())
           << file << " includes " << included;
     }
@@ -30,7 +30,7 @@ TEST(Layering, AFolderIncludesOnlyFromThoseBeforeIt) {
 }
 
 TEST(Layering, PublicHeadersNeedOnlyTheStandardLibrary) {
-  for (const auto& [file, included] : includes_in(MANTISSA_BINARY_DIR "/include")) {
+  for (const auto& [file, included] : includes_in(programs_folder() / "include")) {
     EXPECT_TRUE(included.starts_with("<mantissa/") || included.find('.') == std::string::npos)
         << file << " includes " << included;
   }

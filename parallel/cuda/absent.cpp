@@ -22,7 +22,7 @@ namespace {
 }  // namespace
 
 const cuda::Survey& cuda::survey() {
-  static const Survey kNothing{.problem = "this build has no CUDA backend"};
+  static const Survey kNothing{.problem = "this build has no CUDA backend, which needs nvcc"};
   return kNothing;
 }
 

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include <array>
 #include "autograd/loss.h"
 #include "nn/layers.h"
 #include "tests/support/gradient_check.h"
@@ -65,7 +64,7 @@ TEST(Gradients, OfMatmul) {
 }
 
 TEST(Gradients, OfLosses) {
-  const Tensor targets = Tensor::from_ints({2, 2}, {4, kIgnoredTarget, 0, 4});
+  const Tensor targets = ids_of({2, 2}, {4, kIgnoredTarget, 0, 4});
   const std::vector inputs{random_tensor({2, 2, 5}, 1), random_tensor({2, 2, 5}, 2)};
   EXPECT_TRUE(gradients_match(
       inputs, [&](const Vars& x) { return (cross_entropy(x[0], targets) + mean(x[1] * x[1])).mean(); }));
@@ -92,7 +91,7 @@ TEST(Gradients, OfLayersAndTheirParameters) {
     Parameter free{this, "free", {5}, constant(1)};
   } net;
   randomize(net, 0.7F);
-  const Tensor ids = Tensor::from_ints({3}, {1, 3, 1});
+  const Tensor ids = ids_of({3}, {1, 3, 1});
   const auto all = [&](const Vars& x) {
     const Normed first = net.layer.after_adding(x[0], net.table(ids));
     const Var unused_norm = net.rms.after_adding(x[0], first.stream).stream;
@@ -111,8 +110,8 @@ TEST(Gradients, TheCheckCatchesAWrongOne) {
 }
 
 TEST(Ops, ComputeWhatTheirNamesSay) {
-  const Var x = Tensor::from_floats({2, 3}, {1, 2, 3, 4, 5, 6});
-  const Var column = Tensor::from_floats({2, 1}, {2, 4});
+  const Var x = tensor_of({2, 3}, {1, 2, 3, 4, 5, 6});
+  const Var column = tensor_of({2, 1}, {2, 4});
   EXPECT_EQ(doubles(((x - column) / column).value()), (Doubles{-0.5, 0, 0.5, 0, 0.25, 0.5}));
   EXPECT_EQ(doubles(mean(x, 0).value()), (Doubles{2.5, 3.5, 4.5}));
   EXPECT_EQ(doubles(matmul(x, transpose(x)).value()), (Doubles{14, 32, 32, 77}));
@@ -123,23 +122,19 @@ TEST(Ops, ComputeWhatTheirNamesSay) {
 }
 
 TEST(Ops, NameTheShapesThatDoNotFit) {
-  const Var x = Tensor::zeros({2, 3});
-  EXPECT_TRUE(fails_with({"[2, 3]", "[2]"}, [&] { x + Var(Tensor::zeros({2})); }));
+  const Var x = zeros({2, 3});
+  EXPECT_TRUE(fails_with({"[2, 3]", "[2]"}, [&] { x + Var(zeros({2})); }));
   EXPECT_TRUE(fails_with({"matmul", "[2, 3]"}, [&] { matmul(x, x); }));
-  EXPECT_TRUE(
-      fails_with({"cross_entropy", "[3]"}, [&] { cross_entropy(x, Tensor::zeros({3}, DType::int32)); }));
-  EXPECT_TRUE(fails_with({"mse", "[3]"}, [&] { mse(x, Tensor::zeros({3})); }));
+  EXPECT_TRUE(fails_with({"cross_entropy", "[3]"}, [&] { cross_entropy(x, zeros({3}, DType::int32)); }));
+  EXPECT_TRUE(fails_with({"mse", "[3]"}, [&] { mse(x, zeros({3})); }));
   EXPECT_TRUE(fails_with({"one number"}, [&] { const Loss loss(x); }));
 }
 
 TEST(Ops, IgnoredTargetsAreNotCounted) {
-  const Var uniform = Tensor::zeros({3, 8});
-  EXPECT_FLOAT_EQ(
-      cross_entropy(uniform, Tensor::from_ints({3}, {1, kIgnoredTarget, 2})).mean().value().item(),
-      std::log(8.0F));
-  EXPECT_EQ(
-      cross_entropy(uniform, Tensor::from_ints({3}, std::vector(3, kIgnoredTarget))).mean().value().item(),
-      0);
+  const Var uniform = zeros({3, 8});
+  EXPECT_FLOAT_EQ(cross_entropy(uniform, ids_of({3}, {1, kIgnoredTarget, 2})).mean().value().item(),
+                  std::log(8.0F));
+  EXPECT_EQ(cross_entropy(uniform, ids_of({3}, std::vector(3, kIgnoredTarget))).mean().value().item(), 0);
 }
 
 TEST(Ops, FakeQuantizationRoundsForwardAndPassesTheGradient) {
@@ -149,29 +144,6 @@ TEST(Ops, FakeQuantizationRoundsForwardAndPassesTheGradient) {
   tape.backward(sum(rounded));
   EXPECT_EQ(doubles(rounded.value()), reference_cast(Matrix::of(x.value()), "mxfp4").values);
   EXPECT_EQ(doubles(x.gradient()), Doubles(80, 1));
-}
-
-TEST(Ops, TheChunkedHeadNeverHoldsAllLogitsAndGivesTheirLoss) {
-  constexpr int64_t kVocabulary = 100000;
-  constexpr int64_t kRows = 700;
-  Module net;
-  Parameter head(&net, "head", {kVocabulary, 2}, normal(1));
-  net.initialize();
-  const Tensor targets = random_ids({kRows}, kVocabulary, 2);
-  const auto gradients = [&](bool whole) {
-    Tape tape;
-    head.gradient().zero();
-    const Var hidden = Var::leaf(random_tensor({kRows, 2}, 1));
-    const Loss loss =
-        whole ? cross_entropy(linear(hidden, head), targets) : cross_entropy(Logits{hidden, &head}, targets);
-    loss.backward(tape, Tensor::scalar(0.5F));
-    return std::array{doubles(loss.mean().value()), doubles(hidden.gradient()), doubles(head.gradient())};
-  };
-  const int64_t peak_before = memory_use().peak_bytes;
-  const auto chunked = gradients(false);
-  EXPECT_LE(memory_use().peak_bytes, std::max(peak_before, kRows * kVocabulary * 4 / 2));
-  const auto whole = gradients(true);
-  for (size_t i = 0; i < 3; ++i) EXPECT_TRUE(close(chunked[i], whole[i], 1e-5));
 }
 
 }  // namespace

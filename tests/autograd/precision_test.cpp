@@ -33,8 +33,8 @@ Promise promise_of(std::string_view preset) {
 // One linear layer under a plan, as an engine would run it.
 struct PlannedLayer {
   PlannedLayer(const Precision& precision, int64_t inputs, int64_t outputs)
-      : layer(nullptr, "layer", inputs, outputs), plan(precision, layer.parameters(), Device::cpu) {
-    layer.initialize();
+      : layer(nullptr, "layer", inputs, outputs), plan(precision, layer.parameters(), device()) {
+    layer.initialize(1, device());
   }
 
   // The result, the input's gradient and the weight's.
@@ -46,9 +46,9 @@ struct PlannedLayer {
     layer.weight.gradient().zero();
     Tape tape;
     const Var input = Var::leaf(x);
-    const int64_t before = memory_use().bytes;
+    const int64_t before = memory_use(device()).bytes;
     const Var out = layer(input);
-    bytes_after_forward = memory_use().bytes - before - out.value().bytes();
+    bytes_after_forward = memory_use(device()).bytes - before - out.value().bytes();
     tape.backward(out, gradient);
     return {out.value(), input.gradient(), layer.weight.gradient().clone()};
   }
@@ -72,13 +72,14 @@ void expect_three_gemms(PlannedLayer& planned, const Tensor& x, const Tensor& gr
   const Matrix w = reference_cast(Matrix::of(planned.layer.weight.value()), promise.storage);
   const auto [out, at_input, at_weight] = planned.run(x, gradient);
   EXPECT_EQ(name_of(out.dtype()), promise.storage);
-  EXPECT_TRUE(close(out, dot_rows(input(Matrix::of(x)), weight(w)).values, tolerance_of(out.dtype())));
+  EXPECT_TRUE(close(out, dot_rows(input(Matrix::of(x)), weight(w)).values,
+                    gemm_tolerance(out.dtype(), promise.input)));
   EXPECT_TRUE(close(at_input, dot_rows(upstream(Matrix::of(gradient)), weight(w.transposed())).values,
-                    tolerance_of(x.dtype())));
+                    gemm_tolerance(x.dtype(), promise.input)));
   EXPECT_TRUE(
       close(at_weight,
             dot_rows(upstream(Matrix::of(gradient).transposed()), input(Matrix::of(x).transposed())).values,
-            tolerance_of(DType::fp32)));
+            gemm_tolerance(DType::fp32, promise.input)));
 }
 
 class Preset : public testing::TestWithParam<std::string_view> {};
@@ -107,7 +108,7 @@ TEST(DelayedScales, ComeFromEarlierStepsAndStayFrozenUntilTheCommit) {
   const auto maxima_of = [](const auto& pair) {
     return std::array{largest_magnitude(doubles(pair.first)), largest_magnitude(doubles(pair.second))};
   };
-  const Tensor no_loss_scale = Tensor::from_floats({2}, {1, 1});
+  const Tensor no_loss_scale = tensor_of({2}, {1, 1});
   const auto usual = tensors(1);
   const auto large = tensors(3);
   const auto small = tensors(0.3F);
@@ -126,7 +127,7 @@ TEST(Recipes, SaveTheInputPacked) {
   const auto saved_bits_per_value = [](const char* preset) {
     PlannedLayer planned(Precision(preset), 64, 1);
     const Tensor x = random_tensor({4096, 64}, 1);
-    for (int warm = 0; warm < 3; ++warm) planned.run(x, Tensor::zeros({4096, 1}));
+    for (int warm = 0; warm < 3; ++warm) planned.run(x, zeros({4096, 1}));
     return 8.0 * static_cast<double>(planned.bytes_after_forward) / static_cast<double>(x.elements());
   };
   EXPECT_NEAR(saved_bits_per_value("fp16"), 16, 0.1);
@@ -139,12 +140,12 @@ TEST(Recipes, StochasticRoundingIsUnbiasedAndIgnoresTheSplit) {
   precision.recipe.forward.left = {format_named("e2m1"), Rounding::stochastic};
   PlannedLayer planned(precision, 1000, 1);
   planned.layer.weight.assign(constant(1));
-  const Tensor x = (Var(Tensor::zeros({4, 1000})) + 2.25F).value();
-  const Tensor whole = planned.run(x, Tensor::zeros({4, 1}), {.step = 5, .samples = 4})[0];
+  const Tensor x = (Var(zeros({4, 1000})) + 2.25F).value();
+  const Tensor whole = planned.run(x, zeros({4, 1}), {.step = 5, .samples = 4})[0];
   EXPECT_TRUE(close(whole, Doubles(4, 2250), 0.025));
-  EXPECT_TRUE(same_bits(planned.run(x.slice(3, 1), Tensor::zeros({1, 1}), {.step = 5, .first_sample = 3})[0],
+  EXPECT_TRUE(same_bits(planned.run(x.slice(3, 1), zeros({1, 1}), {.step = 5, .first_sample = 3})[0],
                         whole.slice(3, 1)));
-  EXPECT_FALSE(same_bits(planned.run(x, Tensor::zeros({4, 1}), {.step = 6, .samples = 4})[0], whole));
+  EXPECT_FALSE(same_bits(planned.run(x, zeros({4, 1}), {.step = 6, .samples = 4})[0], whole));
 }
 
 TEST(Recipes, AnExcludedLayerTakesTheFallback) {

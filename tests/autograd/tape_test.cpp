@@ -8,7 +8,7 @@ namespace mantissa::test {
 namespace {
 
 TEST(Tape, RecordsOnlyInItsScopeAndNotUnderNoGrad) {
-  const Var x = Var::leaf(Tensor::scalar(3));
+  const Var x = Var::leaf(scalar(3));
   EXPECT_FALSE((x * x).needs_gradient());
   Tape tape;
   const Var constant = [&] {
@@ -24,8 +24,8 @@ TEST(Tape, RecordsOnlyInItsScopeAndNotUnderNoGrad) {
 
 TEST(Tape, AGradientThatTwoInputsShareIsNotOverwritten) {
   Tape tape;
-  const Var a = Var::leaf(Tensor::scalar(1));
-  const Var b = Var::leaf(Tensor::scalar(1));
+  const Var a = Var::leaf(scalar(1));
+  const Var b = Var::leaf(scalar(1));
   const Var earlier = a * 5;
   tape.backward((a + b) + earlier);
   EXPECT_EQ(a.gradient().item(), 6);
@@ -33,25 +33,24 @@ TEST(Tape, AGradientThatTwoInputsShareIsNotOverwritten) {
 }
 
 TEST(Tape, BackwardFreesWhatWasSaved) {
-  const Var x = Var::leaf(Tensor::zeros({1 << 16}));
-  const int64_t before = memory_use().bytes;
+  const Var x = Var::leaf(zeros({1 << 16}));
+  const int64_t before = memory_use(device()).bytes;
   Tape tape;
   const Var total = sum(exp(tanh(exp(x))));
-  EXPECT_GE(memory_use().bytes - before, 2 * x.value().bytes());
+  EXPECT_GE(memory_use(device()).bytes - before, 2 * x.value().bytes());
   tape.backward(total);
-  EXPECT_LT(memory_use().bytes - before, 2 * x.value().bytes());
+  EXPECT_LT(memory_use(device()).bytes - before, 2 * x.value().bytes());
 }
 
 TEST(Tape, NamesAnOpWhoseGradientHasTheWrongShape) {
   Tape tape;
-  const Var x = Var::leaf(Tensor::zeros({2}));
-  const Var y =
-      record("mine", Tensor::scalar(0), {x}, [](const Tensor& gradient) { return std::vector{gradient}; });
+  const Var x = Var::leaf(zeros({2}));
+  const Var y = record("mine", scalar(0), {x}, [](const Tensor& gradient) { return std::vector{gradient}; });
   EXPECT_TRUE(fails_with({"mine", "[2]"}, [&] { tape.backward(y); }));
 }
 
 TEST(Autocast, RoundsOperandsSumsInFp32AndNests) {
-  const Var ones = Tensor::from_floats({1, 300}, std::vector<float>(300, 1.001F));
+  const Var ones = tensor_of({1, 300}, std::vector<float>(300, 1.001F));
   const Autocast outer(DType::bf16);
   {
     const Autocast inner(DType::fp32);
@@ -65,7 +64,7 @@ TEST(Autocast, RoundsOperandsSumsInFp32AndNests) {
 }
 
 TEST(Dropout, ActsOnlyInTrainingAndDrawsAFreshMaskEachTime) {
-  const Var x = Var(Tensor::zeros({4000})) + 1;
+  const Var x = Var(zeros({4000})) + 1;
   EXPECT_TRUE(same_bits(dropout(x, 0.5F).value(), x.value()));
   const Tape training;
   EXPECT_NEAR(mean(dropout(x, 0.5F)).value().item(), 1, 0.06);
@@ -73,22 +72,22 @@ TEST(Dropout, ActsOnlyInTrainingAndDrawsAFreshMaskEachTime) {
 }
 
 TEST(Parameters, HaveUniqueNamesAndNoMemoryUntilInitialised) {
-  const int64_t before = memory_use().bytes;
+  const int64_t before = memory_use(device()).bytes;
   Module root;
   Module inner(&root, "inner");
   Linear layer(&inner, "layer", 300, 200);
   EXPECT_EQ(layer.weight.name(), "inner.layer.weight");
   EXPECT_EQ(root.parameter_count(), 60200);
-  EXPECT_EQ(memory_use().bytes, before);
-  EXPECT_TRUE(fails_with({"inner.layer", "initialize"}, [&] { layer(Tensor::zeros({1, 300})); }));
+  EXPECT_EQ(memory_use(device()).bytes, before);
+  EXPECT_TRUE(fails_with({"inner.layer", "initialize"}, [&] { layer(zeros({1, 300})); }));
   EXPECT_TRUE(fails_with({"inner.layer", "taken"}, [&] { const Linear twin(&inner, "layer", 1, 1); }));
 }
 
 TEST(Parameters, ThePaddingRowOfAnEmbeddingIsNotTrained) {
   Embedding table(nullptr, "table", 3, 1, {.padding = 1});
-  table.initialize();
+  table.initialize(1, device());
   Tape tape;
-  tape.backward(sum(table(Tensor::from_ints({4}, {0, 1, 1, 0}))));
+  tape.backward(sum(table(ids_of({4}, {0, 1, 1, 0}))));
   EXPECT_EQ(doubles(table.weight.gradient()), (Doubles{2, 0, 0}));
 }
 

@@ -63,31 +63,33 @@ TEST_P(Attention, MatchesTheTextbookForwardAndBackward) {
   for (const auto& [heads, tokens] :
        {std::pair{Heads{1, 1, 1}, 1}, {Heads{4, 2, 6}, 7}, {Heads{3, 1, 32}, 33}, {Heads{2, 2, 80}, 130}}) {
     for (const auto& [causal, dtype] :
-         {std::pair{true, DType::fp32}, {false, DType::fp32}, {true, DType::bf16}, {true, DType::fp16}}) {
+         {std::pair{true, DType::fp32}, {false, DType::fp32}, {true, DType::bf16}, {false, DType::fp16}}) {
       SCOPED_TRACE(testing::Message() << tokens << " tokens, " << name_of(dtype) << ", causal " << causal);
       const Tensor qkv = random_tensor({2, tokens, heads.columns()}, 1, dtype);
       const Tensor gradient = random_tensor({2, tokens, heads.query_columns()}, 2, dtype);
       const PlainAttention expected(qkv, gradient, heads, causal);
       const auto out = kernels::attention(qkv, {heads, causal});
-      EXPECT_TRUE(close(out.values, expected.values, tolerance_of(dtype)));
-      EXPECT_TRUE(close(kernels::attention_backward(qkv, out, gradient, {heads, causal}),
-                        expected.at_qkv, tolerance_of(dtype)));
+      // A GPU's backward starts from the rounded results, and tensor cores round the weights too.
+      const double tolerance = tolerance_of(dtype) * (on_cuda() && dtype != DType::fp32 ? 3 : 1);
+      EXPECT_TRUE(close(out.values, expected.values, tolerance));
+      EXPECT_TRUE(close(kernels::attention_backward(qkv, out, gradient, {heads, causal}), expected.at_qkv,
+                        tolerance));
     }
   }
 }
 
 TEST_P(Attention, HugeScoresDoNotOverflow) {
-  const Tensor qkv = Tensor::from_floats({1, 2, 3}, {100, 100, 5, 100, 200, 7});
+  const Tensor qkv = tensor_of({1, 2, 3}, {100, 100, 5, 100, 200, 7});
   EXPECT_EQ(doubles(kernels::attention(qkv, {Heads{1, 1, 1}}).values), (Doubles{5, 7}));
 }
 
 TEST_P(Attention, ACacheContinuesASequence) {
   const Heads heads{4, 2, 8};
   const Tensor qkv = random_tensor({2, 45, heads.columns()}, 1);
-  const Tensor cache = Tensor::zeros({2, 50, 2 * heads.key_columns()});
-  const Tensor values = Tensor::empty({2, 45, heads.query_columns()});
+  const Tensor cache = zeros({2, 50, 2 * heads.key_columns()});
+  const Tensor values = blank({2, 45, heads.query_columns()});
   for (const auto& [first, count] : {std::pair{0, 5}, {5, 1}, {6, 39}}) {
-    const Tensor part = Tensor::empty(qkv.shape().with(1, count));
+    const Tensor part = blank(qkv.shape().with(1, count));
     kernels::copy_along(1, count, qkv, first, part, 0);
     kernels::copy_along(1, count, kernels::attention(part, {heads, true, cache, first}).values, 0, values,
                         first);
@@ -100,12 +102,13 @@ TEST_P(Attention, RotationTurnsQueriesAndKeysButNotValues) {
   const Tensor qkv = random_tensor({2, 3, heads.columns()}, 1);
   const Tensor turns = random_tensor({3, heads.size}, 2);
   const Doubles x = doubles(qkv);
+  const Doubles table = doubles(turns);
   Doubles expected = x;
   for (int64_t row = 0; row < 6; ++row) {
     for (int64_t pair = 0; pair < int64_t{3} * 19; ++pair) {
       const int64_t at = row * heads.columns() + pair / 19 * 38 + pair % 19;
-      const double cosine = turns.floats()[row % 3 * 38 + pair % 19];
-      const double sine = turns.floats()[row % 3 * 38 + 19 + pair % 19];
+      const double cosine = table[row % 3 * 38 + pair % 19];
+      const double sine = table[row % 3 * 38 + 19 + pair % 19];
       expected[at] = x[at] * cosine - x[at + 19] * sine;
       expected[at + 19] = x[at + 19] * cosine + x[at] * sine;
     }

@@ -64,7 +64,7 @@ TEST_P(Elementwise, FunctionsHoldAtTheEndsOfTheRange) {
   for (const auto& [op, function] : definitions()) {
     for (const float x : {0.0F, 1e-40F, -1e-20F, 88.0F, -100.0F, 1e4F, -1e4F, 1e30F, -1e30F, NAN}) {
       const auto expected = static_cast<float>(function(x));
-      const float actual = kernels::unary(op, Tensor::scalar(x)).item();
+      const float actual = kernels::unary(op, scalar(x)).item();
       EXPECT_TRUE(actual == expected || (std::isnan(actual) && std::isnan(expected)) ||
                   std::abs(actual - expected) <= 2e-6 * std::abs(expected) + 1e-18)
           << "op " << static_cast<int>(op) << " of " << x << " is " << actual << ", not " << expected;
@@ -75,28 +75,30 @@ TEST_P(Elementwise, FunctionsHoldAtTheEndsOfTheRange) {
 TEST_P(Elementwise, ArithmeticMixesDtypesAndTakesScalars) {
   const Tensor a = random_tensor({37}, 1, DType::bf16);
   const Tensor b = random_tensor({37}, 2);
-  const Tensor out = Tensor::empty({37});
+  const Tensor out = blank({37});
   const auto check = [&](Binary op, const Tensor& x, const Tensor& y, auto plain) {
     kernels::binary(op, x, y, out);
     for (int64_t i = 0; i < 37; ++i)
-      EXPECT_EQ(out.floats()[i], plain(x.to_floats()[i % x.elements()], y.to_floats()[i % y.elements()]));
+      EXPECT_EQ(out.to_floats()[i], plain(x.to_floats()[i % x.elements()], y.to_floats()[i % y.elements()]));
   };
   check(Binary::add, a, b, std::plus());
-  check(Binary::subtract, Tensor::scalar(3), a, std::minus());
-  check(Binary::multiply, b, Tensor::scalar(0.3F), std::multiplies());
+  check(Binary::subtract, scalar(3), a, std::minus());
+  check(Binary::multiply, b, scalar(0.3F), std::multiplies());
   check(Binary::divide, a, b, std::divides());
 }
 
 TEST_P(Elementwise, SwigluGatesTheSecondHalfByTheFirst) {
   const Tensor x = random_tensor({3, 42}, 1);
   const Tensor gradient = random_tensor({3, 21}, 2);
+  const Doubles given = doubles(x);
+  const Doubles upstream = doubles(gradient);
   Doubles values(63);
   Doubles slopes(126);
   for (int i = 0; i < 63; ++i) {
     const int gate = i / 21 * 42 + i % 21;
-    values[i] = silu(x.floats()[gate]) * x.floats()[gate + 21];
-    slopes[gate] = slope(silu, x.floats()[gate]) * x.floats()[gate + 21] * gradient.floats()[i];
-    slopes[gate + 21] = silu(x.floats()[gate]) * gradient.floats()[i];
+    values[i] = silu(given[gate]) * given[gate + 21];
+    slopes[gate] = slope(silu, given[gate]) * given[gate + 21] * upstream[i];
+    slopes[gate + 21] = silu(given[gate]) * upstream[i];
   }
   EXPECT_TRUE(close(kernels::swiglu(x), values, 1e-6));
   EXPECT_TRUE(close(kernels::swiglu_backward(x, gradient), slopes, 1e-6));
@@ -116,18 +118,18 @@ TEST_P(Elementwise, SumsRunAlongAnyAxis) {
 
 TEST_P(Elementwise, WholeTensorReductionsSeeEveryElement) {
   const Tensor x = random_tensor({20001}, 1);
-  x.floats().back() = -9;
+  set(x, 20000, -9);
   const Doubles values = doubles(x);
   EXPECT_TRUE(close(kernels::sum_of_squares(x),
                     {std::inner_product(values.begin(), values.end(), values.begin(), 0.0)}, 1e-6));
   EXPECT_EQ(kernels::amax(x).item(), 9);
   EXPECT_LT(kernels::amax(x.slice(0, 20000)).item(), 9);
-  x.floats()[10000] = NAN;
+  set(x, 10000, NAN);
   EXPECT_TRUE(std::isnan(kernels::amax(x).item()));
 }
 
 TEST_P(Elementwise, TransposeAndExpandMoveElements) {
-  const Tensor x = Tensor::from_floats({2, 1, 3}, {0, 1, 2, 3, 4, 5});
+  const Tensor x = tensor_of({2, 1, 3}, {0, 1, 2, 3, 4, 5});
   EXPECT_EQ(doubles(kernels::transpose(x, 0, 2)), (Doubles{0, 3, 1, 4, 2, 5}));
   EXPECT_EQ(doubles(kernels::expand(x, {1, 2, 2, 3})), (Doubles{0, 1, 2, 0, 1, 2, 3, 4, 5, 3, 4, 5}));
 }
@@ -135,7 +137,7 @@ TEST_P(Elementwise, TransposeAndExpandMoveElements) {
 TEST_P(Elementwise, NormalDrawsAreBoxMullerOfPhiloxAtTheirGlobalIndex) {
   const RandomStream stream = RandomStream::named(3, "weight");
   const int64_t first = (int64_t{1} << 33) - 5001;
-  const Tensor drawn = Tensor::empty({10001});
+  const Tensor drawn = blank({10001});
   kernels::fill_normal(drawn, 0.5F, {stream, first});
   Doubles expected;
   for (int64_t i = first; i < first + drawn.elements(); ++i) {

@@ -17,9 +17,7 @@ using kernels::quantize;
 
 MANTISSA_KERNEL_SUITE(Quantize);
 
-Tensor row_of(const std::vector<float>& values) {
-  return Tensor::from_floats({1, std::ssize(values)}, values);
-}
+Tensor row_of(const std::vector<float>& values) { return tensor_of({1, std::ssize(values)}, values); }
 
 std::vector<float> values_and_midpoints(const Doubles& values) {
   std::vector<float> points;
@@ -36,10 +34,10 @@ std::vector<float> values_and_midpoints(const Doubles& values) {
 
 // Rows of very different sizes, so that every block has its own scale.
 Tensor varied(const Shape& shape, DType dtype) {
-  const Tensor x = random_tensor(shape, 5);
+  const Tensor x = random_tensor(shape, 5).to(Device::cpu);
   for (int64_t i = 0; i < x.elements(); ++i)
     x.floats()[i] *= std::exp2(static_cast<float>(i / 24 * 7 % 11) - 6);
-  return kernels::converted(x, dtype);
+  return kernels::converted(x, dtype).to(device());
 }
 
 TEST_P(Quantize, EveryValueAndMidpointOfEveryElementMatchesTheReference) {
@@ -79,7 +77,7 @@ TEST_P(Quantize, EveryFormatMatchesTheReferenceInBothOrientations) {
 TEST_P(Quantize, ASquareBlockSharesOneScale) {
   QuantSpec spec = format_named("mxfp4");
   spec.block = {2, 2};
-  const Tensor x = Tensor::from_floats({3, 3}, {48, 1, 1, 7, 3, 0.25F, 0.75F, 0.1F, 12});
+  const Tensor x = tensor_of({3, 3}, {48, 1, 1, 7, 3, 0.25F, 0.75F, 0.1F, 12});
   EXPECT_EQ(doubles(dequantize(quantize(x, spec))), (Doubles{48, 0, 1, 8, 4, 0.25, 0.75, 0.125, 12}));
 }
 
@@ -92,22 +90,22 @@ TEST_P(Quantize, FloorClipsWhereCeilDoesNot) {
 
 TEST_P(Quantize, CodesArePackedFromTheLowBitsUp) {
   const QuantizedTensor fp4 = quantize(row_of({0.5, -6, 3}), format_named("e2m1"));
-  EXPECT_EQ(fp4.codes.data<uint16_t>()[0], 0x05F1);
+  EXPECT_EQ(fp4.codes.to(Device::cpu).data<uint16_t>()[0], 0x05F1);
   const QuantizedTensor fp6 = quantize(row_of({0.0625, 28, -0.125, 1}), format_named("e3m2"));
-  EXPECT_EQ(fp6.codes.data<uint32_t>()[0], 1U | 31U << 6 | 34U << 12 | 12U << 18);
+  EXPECT_EQ(fp6.codes.to(Device::cpu).data<uint32_t>()[0], 1U | 31U << 6 | 34U << 12 | 12U << 18);
   EXPECT_EQ(quantize(random_tensor({10, 64}, 1), format_named("mxfp6-e2m3")).bytes(), 10 * (48 + 2));
 }
 
 TEST_P(Quantize, StochasticCodesAreThoseOfTheScalarCodecWhateverTheSplit) {
   const Tensor x = random_tensor({9, 1001}, 3, DType::fp32, 2);
+  const std::vector<float> given = x.to_floats();
   const RandomStream stream = RandomStream::named(4, "noise", 2);
   for (const auto& [name, scaled] : known_formats()) {
     if (name == "fp32") continue;
     const ElementFormat& element = scaled.element;
     Doubles expected;
     for (int64_t i = int64_t{2} * 1001; i < x.elements(); ++i) {
-      expected.push_back(
-          decode(element, encode(element, x.floats()[i], Rounding::stochastic, stream.noise(i))));
+      expected.push_back(decode(element, encode(element, given[i], Rounding::stochastic, stream.noise(i))));
     }
     const kernels::QuantizeOptions options{.rounding = Rounding::stochastic,
                                            .noise = {stream, int64_t{2} * 1001}};
@@ -125,9 +123,10 @@ TEST_P(Quantize, FiniteInputStaysFiniteAndOtherInputRaisesTheFlag) {
         std::vector<float> values(200, 0);
         values[1] = -amax;
         values[2] = amax / 3;
-        const Tensor flag = Tensor::zeros({1}, DType::int32);
-        const Tensor decoded = dequantize(quantize(row_of(values), spec, {.non_finite = flag}));
-        EXPECT_EQ(flag.ints()[0], std::isfinite(amax) ? 0 : 1) << name << " " << amax;
+        const Tensor flag = zeros({1}, DType::int32);
+        const Tensor decoded =
+            dequantize(quantize(row_of(values), spec, {.non_finite = flag})).to(Device::cpu);
+        EXPECT_EQ(doubles(flag)[0], std::isfinite(amax) ? 0 : 1) << name << " " << amax;
         EXPECT_TRUE(!std::isfinite(amax) || std::ranges::all_of(decoded.floats(), is_finite))
             << name << " " << amax;
         EXPECT_TRUE(!std::isfinite(amax) || decoded.floats()[199] == 0) << name << " " << amax;
@@ -137,13 +136,12 @@ TEST_P(Quantize, FiniteInputStaysFiniteAndOtherInputRaisesTheFlag) {
 }
 
 TEST_P(Quantize, DelayedScalesFollowTheHistoryAndIgnoreNonFiniteMaxima) {
-  const kernels::DelayedScales scales{Tensor::zeros({2}, DType::int32), Tensor::zeros({2, 3}),
-                                      Tensor::from_floats({2}, {448, 448}), Tensor::from_ints({2}, {0, 1}),
-                                      Tensor::from_floats({2}, {1, 1})};
+  const kernels::DelayedScales scales{zeros({2}, DType::int32), zeros({2, 3}), tensor_of({2}, {448, 448}),
+                                      ids_of({2}, {0, 1}), tensor_of({2}, {1, 1})};
   int64_t step = 0;
   const auto multipliers_after = [&](float amax, float used_loss_scale, float next_loss_scale) {
-    for (int32_t& bits : scales.observed.ints()) bits = static_cast<int32_t>(magnitude_bits(amax));
-    kernels::commit_scales(scales, step++ % 3, Tensor::from_floats({2}, {used_loss_scale, next_loss_scale}));
+    for (const int tensor : {0, 1}) set(scales.observed, tensor, magnitude_bits(amax));
+    kernels::commit_scales(scales, step++ % 3, tensor_of({2}, {used_loss_scale, next_loss_scale}));
     return doubles(scales.multipliers);
   };
   EXPECT_EQ(multipliers_after(0, 1, 1), (Doubles{1, 1}));

@@ -69,10 +69,10 @@ TEST(Transformer, CountsItsParametersBeforeItIsBuilt) {
 
 TEST(Transformer, StartsWithGpt2sDeviations) {
   Transformer model({.layers = 8});
-  model.initialize();
+  model.initialize(1, device());
   const auto deviation = [](const Parameter& parameter) {
     double squares = 0;
-    for (const double value : parameter.value().floats()) squares += value * value;
+    for (const double value : parameter.value().to_floats()) squares += value * value;
     return std::sqrt(squares / static_cast<double>(parameter.shape().elements()));
   };
   EXPECT_NEAR(deviation(model.blocks[0].qkv.weight), 0.02, 3e-4);
@@ -94,9 +94,7 @@ TEST(Transformer, RefusesSizesThatMakeNoModel) {
       fails_with({"--kv-heads 3"}, [] { Transformer({.arch = Architecture::llama, .kv_heads = 3}); }));
   EXPECT_TRUE(fails_with({"--kv-heads", "llama"}, [] { Transformer({.kv_heads = 2}); }));
   EXPECT_TRUE(fails_with({"RoPE", "even"}, [] { Transformer({.arch = Architecture::llama, .width = 12}); }));
-  EXPECT_TRUE(fails_with({"1 to 16 tokens"}, [] {
-    Transformer{kTinyGpt2}(Tensor::zeros({1, 17}, DType::int32));
-  }));
+  EXPECT_TRUE(fails_with({"1 to 16 tokens"}, [] { Transformer{kTinyGpt2}(zeros({1, 17}, DType::int32)); }));
 }
 
 }  // namespace

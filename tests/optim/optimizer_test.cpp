@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "autograd/ops.h"
 #include "nn/module.h"
 #include "tests/support/instruction_sets.h"
 #include "tests/support/reference_formats.h"
@@ -19,25 +20,24 @@ struct Driven {
   explicit Driven(const OptimizerOptions& options, const LossScaleOptions& scale = {1, 1, 1})
       : optimizer(flat, options, scale) {}
 
-  const kernels::StepState& step(const Tensor& at_matrix, const Tensor& at_vector) {
+  kernels::StepState step(const Tensor& at_matrix, const Tensor& at_vector) {
     const float scale = optimizer.backward_seed(1).item();
     for (const auto& [parameter, gradient] :
          {std::pair{&weights.matrix, at_matrix}, {&weights.vector, at_vector}}) {
-      for (int64_t i = 0; float& value : parameter->gradient().floats())
-        value = gradient.floats()[i++] * scale;
+      parameter->gradient().copy_from((Var(gradient) * scale).value());
     }
-    optimizer.update(++steps, Tensor::from_floats({2}, {1, 1}), 1, Tensor::zeros({1}, DType::int32));
-    return *optimizer.state().data<kernels::StepState>();
+    optimizer.update(++steps, tensor_of({2}, {1, 1}), 1, zeros({1}, DType::int32));
+    return *optimizer.state().to(Device::cpu).data<kernels::StepState>();
   }
 
-  const kernels::StepState& step_with_entry(float entry) {
-    const Tensor at_vector = Tensor::zeros({7});
-    at_vector.floats()[6] = entry;
-    return step(Tensor::zeros({3, 35}), at_vector);
+  kernels::StepState step_with_entry(float entry) {
+    const Tensor at_vector = zeros({7});
+    set(at_vector, 6, entry);
+    return step(zeros({3, 35}), at_vector);
   }
 
   Weights weights;
-  FlatParameters flat{weights.parameters(), DType::bf16, 1, Device::cpu};
+  FlatParameters flat{weights.parameters(), DType::bf16, 1, device()};
   Optimizer optimizer;
   int64_t steps = 0;
 };

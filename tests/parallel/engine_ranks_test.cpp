@@ -12,7 +12,7 @@ void expect_same_on_all_ranks(const World& world, const Doubles& values) {
   for (const std::string& other : world.communicator().gather(own)) EXPECT_TRUE(other == own);
 }
 
-TEST(Collectives, SumInRankOrderOverSeveralRounds) {
+TEST(RanksOverMpi, SumInRankOrderOverSeveralRounds) {
   const auto ranks = mpi_world(100);
   for (const int64_t length : {0, 1, 100, 1001}) {
     const Tensor expected = Tensor::zeros({length});
@@ -20,13 +20,13 @@ TEST(Collectives, SumInRankOrderOverSeveralRounds) {
       for (int64_t i = 0; const float term : random_tensor({length}, rank).to_floats())
         expected.floats()[i++] += term;
     }
-    const Tensor values = random_tensor({length}, ranks->rank());
+    const Tensor values = random_tensor({length}, ranks->rank()).to(Device::cpu);
     ranks->sum(values);
     EXPECT_TRUE(same_bits(values, expected)) << length;
   }
 }
 
-TEST(Collectives, TakeMaximaAndGatherTextsOfAnyLength) {
+TEST(RanksOverMpi, TakeMaximaAndGatherTextsOfAnyLength) {
   const auto ranks = mpi_world(1);
   ASSERT_GT(ranks->size(), 1);
   const Tensor values = Tensor::from_ints({2}, {ranks->rank(), -ranks->rank()});

@@ -22,10 +22,10 @@ TEST_P(Training, LearnsBothArchitecturesWithoutNewMemory) {
     TinyTraining run(config, options_);
     EXPECT_NEAR(run.step().loss(), std::log(50), 0.1);
     for (int step = 0; step < 20; ++step) run.step();
-    const MemoryUse settled = memory_use();
+    const MemoryUse settled = memory_use(device());
     for (int step = 0; step < 50; ++step) run.step();
-    EXPECT_EQ(memory_use().segments, settled.segments);
-    EXPECT_LT(memory_use().bytes, settled.bytes + (1 << 18));  // a thread's workspace may still grow
+    EXPECT_EQ(memory_use(device()).segments, settled.segments);
+    EXPECT_LT(memory_use(device()).bytes, settled.bytes + (1 << 18));  // a thread's workspace may still grow
     EXPECT_LT(run.engine.evaluate(learnable_batch(8, 1000), run.loss).loss, 0.3);
   }
 }

@@ -10,7 +10,7 @@ namespace {
 using Commands = Workspace;
 
 TEST_F(Commands, EachHasHelpWithAnExample) {
-  for (const std::string command : {"train", "eval", "formats", "cast"}) {
+  for (const std::string command : {"train", "eval", "formats", "cast", "doctor"}) {
     const Outcome outcome = run("mantissa " + command + " --help");
     EXPECT_EQ(outcome.status, 0);
     EXPECT_TRUE(mentions(outcome.out, {"Example:", "mantissa " + command + " "}));
@@ -80,6 +80,22 @@ TEST_F(Commands, EvalGivesPyTorchsLossOnAnyNumberOfRanks) {
   }
   EXPECT_NEAR(mean, expected["llama"]["losses"][0].get<double>(), 1e-5);
   EXPECT_TRUE(run("mantissa eval --data window.bin").refused({"--model"}));
+}
+
+TEST_F(Commands, DoctorShowsEveryRankAndWhyThereIsNoGpu) {
+  const Json report = run(mpirun(2) + "mantissa doctor --json").json();
+  EXPECT_EQ(report["device"], "cpu");
+  EXPECT_EQ(report["ranks"][1]["rank"], 1);
+  EXPECT_NE(report["cuda"]["problem"], "");
+  EXPECT_TRUE(mentions(run("mantissa doctor").out, {"oneDNN", "mxfp4", "takes cpu"}));
+}
+
+TEST_F(Commands, ABuildWithoutNvccSaysSo) {
+  write("text.txt", sample_text(2000));
+  const std::string train = "'" + (programs_folder() / "tests/without-cuda/mantissa").string() +
+                            "' train --data text.txt --steps 1";
+  EXPECT_TRUE(run(train + " --device cuda").refused({"no CUDA device", "nvcc", "--device cpu"}));
+  EXPECT_EQ(run(train + " --json").json()["device"], "cpu");
 }
 
 TEST_F(Commands, TheTransformerRecipeLearnsOnTwoRanks) {

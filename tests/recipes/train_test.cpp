@@ -1,6 +1,5 @@
 #include <cmath>
 #include <cstring>
-#include <sstream>
 
 #include "tests/support/workspace.h"
 
@@ -15,21 +14,6 @@ class Train : public Workspace {
     return "mantissa train --layers 1 --heads 2 --width 32 --context 16 --batch 5 --steps 6 --warmup 2 "
            "--data text.txt " +
            flags;
-  }
-
-  std::vector<Json> lines_with(const std::string& key, const std::string& folder) const {
-    std::vector<Json> lines;
-    std::istringstream text(read_text(at(folder) / "metrics.jsonl"));
-    for (std::string line; std::getline(text, line);) {
-      if (Json::parse(line).contains(key)) lines.push_back(Json::parse(line));
-    }
-    return lines;
-  }
-
-  Doubles column(const std::string& key, const std::string& folder) const {
-    Doubles values;
-    for (const Json& line : lines_with(key, folder)) values.push_back(line[key]);
-    return values;
   }
 
   testing::AssertionResult refuses(const std::string& command, const Words& words) const {
@@ -48,7 +32,7 @@ TEST_F(Train, WritesEveryOutput) {
     EXPECT_GT(summary[key], 0) << key;
   EXPECT_EQ(summary["skipped_steps"], 0);
 
-  const std::vector<Json> steps = lines_with("loss", "run");
+  const std::vector<Json> steps = lines_with("run", "loss");
   ASSERT_EQ(steps.size(), 6);
   EXPECT_EQ(steps[5]["step"], 6);
   EXPECT_EQ(steps[0]["skipped"], false);
@@ -58,7 +42,7 @@ TEST_F(Train, WritesEveryOutput) {
   EXPECT_NEAR(steps[0]["tokens_per_s"].get<double>() * steps[0]["step_ms"].get<double>(), 80000, 1e-3);
   EXPECT_TRUE(close(Doubles{steps[0]["lr"], steps[1]["lr"], steps[3]["lr"], steps[5]["lr"]},
                     {5e-4, 1e-3, 5.5e-4, 1e-4}, 1e-12));
-  EXPECT_EQ(column("val_loss", "run").size(), 3);
+  EXPECT_EQ(metrics("run", "val_loss").size(), 3);
 
   write("tail.txt", sample_text(6000).substr(5400));
   const Json evaluation =
@@ -79,7 +63,7 @@ TEST_F(Train, EventsAreRecordsThatTensorBoardAccepts) {
     records.push_back(rest.substr(12, length));
   }
   ASSERT_EQ(records.size(), 8);
-  const auto loss = static_cast<float>(column("loss", "run")[2]);
+  const auto loss = static_cast<float>(metrics("run", "loss")[2]);
   EXPECT_TRUE(mentions(records[0], {"brain.Event:2"}));
   EXPECT_TRUE(mentions(
       records[3], {"\x10\x03", "\x0A\x04loss\x15" + std::string(reinterpret_cast<const char*>(&loss), 4)}));
@@ -97,8 +81,8 @@ TEST_F(Train, TheSavedConfigRepeatsTheRunFromAnywhere) {
   EXPECT_EQ(read_text(at("elsewhere/runs/001/model/model.safetensors")),
             read_text(at("first/model/model.safetensors")));
   ASSERT_EQ(run("mantissa train --config first/config.textproto --seed 6 --steps 2 --out other").status, 0);
-  ASSERT_EQ(column("loss", "other").size(), 2);
-  EXPECT_NE(column("loss", "other")[0], column("loss", "first")[0]);
+  ASSERT_EQ(metrics("other", "loss").size(), 2);
+  EXPECT_NE(metrics("other", "loss")[0], metrics("first", "loss")[0]);
 }
 
 TEST_F(Train, ConfigsOfVersionOneAndFromWindowsOpen) {
@@ -114,7 +98,7 @@ TEST_F(Train, ConfigsOfVersionOneAndFromWindowsOpen) {
 
 TEST_F(Train, EveryReadyConfigIsValid) {
   int configs = 0;
-  for (const auto& config : std::filesystem::directory_iterator(MANTISSA_SOURCE_DIR "/recipes/configs")) {
+  for (const auto& config : std::filesystem::directory_iterator(source_folder() / "recipes/configs")) {
     const Outcome outcome = run(tiny("--steps 1 --config '" + config.path().string() + "'"));
     EXPECT_EQ(outcome.status, 0) << config << outcome.err;
     ++configs;
@@ -144,7 +128,7 @@ TEST_F(Train, RanksAndMicroBatchesChangeOnlyRounding) {
   EXPECT_EQ(shared["ranks"], 3);
   EXPECT_NEAR(shared["val_loss"].get<double>(), alone["val_loss"].get<double>(), 1e-5);
   for (const char* key : {"loss", "grad_norm"})
-    EXPECT_TRUE(close(column(key, "shared"), column(key, "alone"), 1e-5));
+    EXPECT_TRUE(close(metrics("shared", key), metrics("alone", key), 1e-5));
 }
 
 TEST_F(Train, WhenOneRankFailsTheJobEndsWithItsReason) {
@@ -205,7 +189,7 @@ TEST_F(Train, AConfigsTypoIsNamedWithItsLine) {
 TEST_F(Train, ADivergedRunStopsAndSaysWhere) {
   EXPECT_TRUE(
       run(tiny("--lr 1e30 --steps 100000 --out run")).refused({"25 skipped steps", "non-finite tensor"}));
-  const std::vector<Json> steps = lines_with("loss", "run");
+  const std::vector<Json> steps = lines_with("run", "loss");
   ASSERT_GE(steps.size(), 24);
   EXPECT_EQ(steps.back()["skipped"], true);
   EXPECT_TRUE(run(tiny("--lr 1e30 --out brief")).refused({"non-finite"}));

@@ -15,16 +15,15 @@ constexpr double kTolerance = 3e-3;  // FP32's rounding, over that step
 
 Doubles differences(const Tensor& values, const std::function<double()>& objective) {
   Doubles slopes;
-  for (float& value : values.floats()) {
-    const float middle = value;
+  for (int64_t index = 0; const float middle : values.to_floats()) {
     const auto rise = [&](float step) {
-      value = middle + step;
+      set(values, index, middle + step);
       const double above = objective();
-      value = middle - step;
+      set(values, index, middle - step);
       return above - objective();
     };
     slopes.push_back((8 * rise(kStep) - rise(2 * kStep)) / (12 * kStep));
-    value = middle;
+    set(values, index++, middle);
   }
   return slopes;
 }
@@ -63,7 +62,7 @@ testing::AssertionResult gradients_match(const std::vector<Tensor>& inputs, cons
 }
 
 void randomize(Module& module, float deviation) {
-  module.initialize();
+  module.initialize(1, device());
   for (unsigned seed = 0; Parameter * parameter : module.parameters()) {
     parameter->assign(copy_of(random_tensor(parameter->shape(), ++seed, DType::fp32, deviation)));
   }

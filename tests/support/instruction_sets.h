@@ -9,7 +9,7 @@
 namespace mantissa::test {
 
 // Runs a test on each instruction set that the kernels were compiled for, and skips those the processor
-// lacks.
+// lacks. On CUDA it runs once.
 class OnEachInstructionSet : public testing::TestWithParam<int64_t> {
  public:
   static std::vector<int64_t> all();
@@ -23,8 +23,8 @@ class OnEachInstructionSet : public testing::TestWithParam<int64_t> {
 }  // namespace mantissa::test
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class
-#define MANTISSA_KERNEL_SUITE(Suite)                                                   \
-  class Suite : public OnEachInstructionSet {};                                        \
-  INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::ValuesIn(OnEachInstructionSet::all()), \
+#define MANTISSA_KERNEL_SUITE(Suite)                                                  \
+  class Suite : public OnEachInstructionSet {};                                       \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::ValuesIn(OnEachInstructionSet::all()), \
                            OnEachInstructionSet::name)
 // NOLINTEND(bugprone-macro-parentheses)

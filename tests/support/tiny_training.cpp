@@ -4,7 +4,7 @@ namespace mantissa::test {
 
 Batch learnable_batch(int64_t samples, unsigned seed) {
   constexpr int32_t kVocabulary = kTinyGpt2.vocab;
-  Batch batch{random_ids({samples, kTinyGpt2.context}, kVocabulary, seed)};
+  Batch batch{random_ids({samples, kTinyGpt2.context}, kVocabulary, seed).to(Device::cpu)};
   batch.targets = batch.inputs.clone();
   for (int32_t& target : batch.targets.ints()) target = (7 * target + 3) % kVocabulary;
   return batch;
@@ -13,7 +13,7 @@ Batch learnable_batch(int64_t samples, unsigned seed) {
 Doubles weights_of(const Module& module) {
   Doubles all;
   for (const Parameter* parameter : module.parameters()) {
-    for (const float value : parameter->value().floats()) all.push_back(value);
+    for (const float value : parameter->value().to_floats()) all.push_back(value);
   }
   return all;
 }
@@ -22,7 +22,7 @@ Var poison_gradient(const Var& x, float poison) {
   return record("poison", x.value(), {x}, [poison](const Tensor& gradient) {
     std::vector<float> values = gradient.to_floats();
     values[0] = poison;
-    return std::vector{Tensor::from_floats(gradient.shape(), values)};
+    return std::vector{tensor_of(gradient.shape(), values)};
   });
 }
 

@@ -15,7 +15,8 @@ constexpr TransformerConfig kTinyLlama{.arch = Architecture::llama,
                                        .context = 16,
                                        .vocab = 50};
 
-// Each target follows from its input, so a model can learn all of it.
+// Each target follows from its input, so a model can learn all of it. It is on the CPU, as users' batches
+// are.
 Batch learnable_batch(int64_t samples, unsigned seed);
 
 struct TinyTraining {

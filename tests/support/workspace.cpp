@@ -10,10 +10,22 @@
 #include "core/check.h"
 
 namespace mantissa::test {
+namespace {
 
-std::filesystem::path fixture(const std::string& name) {
-  return std::filesystem::path(MANTISSA_SOURCE_DIR) / "tests/fixtures" / name;
+const char* setting(const char* variable, const char* as_built) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : as_built;
 }
+
+}  // namespace
+
+std::filesystem::path source_folder() { return setting("MANTISSA_SOURCE_DIR", MANTISSA_SOURCE_DIR); }
+
+std::filesystem::path programs_folder() {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path() / kBackend.programs;
+}
+
+std::filesystem::path fixture(const std::string& name) { return source_folder() / "tests/fixtures" / name; }
 
 std::string read_text(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);
@@ -62,13 +74,29 @@ std::filesystem::path Workspace::copy_fixture(const std::string& fixture_name,
 Outcome Workspace::run(const std::string& command) const {
   const std::string line =
       fmt::format(R"(cd '{0}' && PATH='{1}:{1}/examples':"$PATH" && ({2}) </dev/null >.out 2>.err)", root_,
-                  MANTISSA_BINARY_DIR, command);
+                  programs_folder(), command);
   const int status = std::system(line.c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 255, read_text(at(".out")), read_text(at(".err"))};
 }
 
 std::string Workspace::mpirun(int ranks) {
-  return fmt::format("env {} {} -n {} ", MANTISSA_LAUNCHER_ENVIRONMENT, MANTISSA_MPIEXEC, ranks);
+  return fmt::format("env {} {} -n {} ", MANTISSA_LAUNCHER_ENVIRONMENT,
+                     setting("MANTISSA_MPIEXEC", MANTISSA_MPIEXEC), ranks);
+}
+
+std::vector<Json> Workspace::lines_with(const std::string& folder, const std::string& key) const {
+  std::vector<Json> lines;
+  std::ifstream text(at(folder) / "metrics.jsonl");
+  for (std::string line; std::getline(text, line);) {
+    if (Json::parse(line).contains(key)) lines.push_back(Json::parse(line));
+  }
+  return lines;
+}
+
+Doubles Workspace::metrics(const std::string& folder, const std::string& key) const {
+  Doubles values;
+  for (const Json& line : lines_with(folder, key)) values.push_back(line[key]);
+  return values;
 }
 
 std::string sample_text(size_t bytes) {

@@ -7,6 +7,9 @@
 
 namespace mantissa::test {
 
+// A bundle that was built elsewhere sets MANTISSA_SOURCE_DIR and MANTISSA_MPIEXEC in the environment.
+std::filesystem::path source_folder();
+std::filesystem::path programs_folder();
 std::filesystem::path fixture(const std::string& name);
 std::string read_text(const std::filesystem::path& path);
 
@@ -33,6 +36,10 @@ class Workspace : public testing::Test {
   // A shell command, with the programs on the path.
   Outcome run(const std::string& command) const;
   static std::string mpirun(int ranks);
+
+  // The lines of a run's metrics.jsonl that have this key, and their values of it.
+  std::vector<Json> lines_with(const std::string& folder, const std::string& key) const;
+  Doubles metrics(const std::string& folder, const std::string& key) const;
 
  private:
   std::filesystem::path root_;

@@ -1,0 +1,13 @@
+#include <gtest/gtest.h>
+
+#include "parallel/mpi_communicator.h"
+#include "parallel/world.h"
+#include "tests/support/backend.h"
+
+const mantissa::test::Backend mantissa::test::kBackend{Device::cuda, "."};
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  if (mantissa::under_launcher()) mantissa::World().choose_device();  // before a test makes a tensor
+  return RUN_ALL_TESTS();
+}

@@ -1,0 +1,234 @@
+// A stand-in for cuBLASLt, which computes from its descriptors alone.
+#include "tests/emulator/cublaslt.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "core/host_device.h"
+#include "tests/emulator/elements.h"
+#include "tests/emulator/memory.h"
+#include "tests/emulator/streams.h"
+
+using namespace mantissa::emulator;
+
+namespace {
+
+struct Preference {
+  uint64_t workspace_bytes = 0;
+  uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
+  uint32_t align_a = 256, align_b = 256, align_c = 256, align_d = 256;
+};
+
+// What our `cublasLtMatmulAlgo_t` holds. It relies on all that the preference promised.
+struct Algorithm {
+  int32_t id, splits;
+  Preference promised;
+};
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
+
+template <class T>
+cublasStatus_t assign(T& attribute, const void* value, size_t bytes) {
+  if (bytes != sizeof attribute) return CUBLAS_STATUS_INVALID_VALUE;
+  std::memcpy(&attribute, value, bytes);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class Handle, class T>
+cublasStatus_t create(Handle* handle, const T& content) {
+  *handle = reinterpret_cast<Handle>(new T(content));
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class T>
+cublasStatus_t destroy(void* handle) {
+  delete static_cast<T*>(handle);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class... Layouts>
+LtProblem problem_of(cublasLtMatmulDesc_t operation, Layouts... layouts) {
+  return {*reinterpret_cast<LtOperation*>(operation), *reinterpret_cast<LtLayout*>(layouts)...};
+}
+
+float scale_at(const LtOperation::Side& side, int64_t outer, int64_t k, int64_t depth) {
+  if (side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F)
+    return side.scales != nullptr ? *static_cast<const float*>(side.scales) : 1;
+  const bool mx = side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+  const int64_t size = mx ? 32 : 16;
+  const int64_t tile = outer / 128 * mantissa::ceil_div(depth, 4 * size) + k / size / 4;
+  return read_element(side.scales, mx ? CUDA_R_8F_UE8M0 : CUDA_R_8F_E4M3,
+                      512 * tile + outer % 32 * 16 + outer % 128 / 32 * 4 + k / size % 4);
+}
+
+// The operand with its scales applied, as rows that run along the depth.
+std::vector<double> unpack(const LtProblem& p, const LtOperation::Side& side, const LtLayout& layout,
+                           const void* data, bool depth_first) {
+  const int64_t depth = p.depth();
+  std::vector<double> values(layout.rows * layout.columns);
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    const auto [outer, k] = std::div(i, depth);
+    float value = read_element(data, layout.type,
+                               depth_first ? outer * layout.leading + k : k * layout.leading + outer);
+    if (p.operation.compute == CUBLAS_COMPUTE_32F_FAST_TF32)
+      value = std::bit_cast<float>(std::bit_cast<uint32_t>(value) >> 13 << 13);
+    values[i] = static_cast<double>(value) * scale_at(side, outer, k, depth);
+  }
+  return values;
+}
+
+void multiply(const LtProblem& p, const LtPointers& at, int32_t splits, float alpha, float beta) {
+  const LtOperation& operation = p.operation;
+  const std::vector<double> a = unpack(p, operation.a, p.a, at.a, operation.a.transpose == CUBLAS_OP_T);
+  const std::vector<double> b = unpack(p, operation.b, p.b, at.b, operation.b.transpose == CUBLAS_OP_N);
+  const int64_t summed = p.depth() / splits * splits;  // algorithm 66's defect
+  if (has_fault("cublaslt-wrong")) alpha *= 1.1F;
+  for (int64_t column = 0; column < p.d.columns; ++column) {
+    for (int64_t row = 0; row < p.d.rows; ++row) {
+      const double* from_a = &a[row * p.depth()];
+      double total = alpha * std::transform_reduce(from_a, from_a + summed, &b[column * p.depth()], 0.0);
+      if (beta != 0) total += beta * read_element(at.c, p.c.type, column * p.c.leading + row);
+      if (operation.epilogue == CUBLASLT_EPILOGUE_BIAS)
+        total += read_element(operation.bias, p.bias_type(), row);
+      write_element(at.d, p.d.type, column * p.d.leading + row, static_cast<float>(total));
+    }
+  }
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): cuBLASLt's are in camel case
+size_t cublasLtGetVersion() { return has_fault("cublaslt-old") ? 120804 : 130100; }
+
+const char* cublasLtGetStatusString(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_NOT_SUPPORTED ? "the requested functionality is not supported"
+                                               : "an invalid value was passed";
+}
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return create(handle, 0); }
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows,
+                                          uint64_t columns, int64_t leading) {
+  return create(layout, LtLayout{type, static_cast<int64_t>(rows), static_cast<int64_t>(columns), leading});
+}
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t compute,
+                                        cudaDataType_t scale_type) {
+  return create(operation, LtOperation{compute, scale_type});
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
+  return create(preference, Preference());
+}
+
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
+  return destroy<LtLayout>(layout);
+}
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) {
+  return destroy<LtOperation>(operation);
+}
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
+  return destroy<Preference>(preference);
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
+                                              cublasLtMatmulDescAttributes_t attribute, const void* value,
+                                              size_t bytes) {
+  LtOperation& operation = *reinterpret_cast<LtOperation*>(handle);
+  switch (attribute) {
+    case CUBLASLT_MATMUL_DESC_TRANSA: return assign(operation.a.transpose, value, bytes);
+    case CUBLASLT_MATMUL_DESC_TRANSB: return assign(operation.b.transpose, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_MODE: return assign(operation.a.scale_mode, value, bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_MODE: return assign(operation.b.scale_mode, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return assign(operation.a.scales, value, bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return assign(operation.b.scales, value, bytes);
+    case CUBLASLT_MATMUL_DESC_POINTER_MODE: return assign(operation.pointer_mode, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(operation.epilogue, value, bytes);
+    case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(operation.bias, value, bytes);
+    default: die("this attribute of a matmul is not emulated");
+  }
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t handle,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute,
+                                                    const void* value, size_t bytes) {
+  Preference& preference = *reinterpret_cast<Preference*>(handle);
+  switch (attribute) {
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return assign(preference.workspace_bytes, value, bytes);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return assign(preference.reductions, value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES: return assign(preference.align_a, value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES: return assign(preference.align_b, value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES: return assign(preference.align_c, value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES: return assign(preference.align_d, value, bytes);
+    default: die("this attribute of a preference is not emulated");
+  }
+}
+
+// The first offer is the algorithm that is wrong unless its split divides the depth.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int wanted,
+                                              cublasLtMatmulHeuristicResult_t* results, int* found) {
+  const Preference& promised = *reinterpret_cast<Preference*>(preference);
+  demand(promised.reductions == CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+         "cuBLASLt may round partial sums, or add them in any order");
+  *found = has_fault("cublaslt-no-algorithm") ? 0 : std::min(wanted, 2);
+  for (int i = 0; i < *found; ++i) {
+    const Algorithm offer{i == 0 ? 66 : 21, i == 0 ? 3 : 1, promised};
+    results[i] = {.workspaceSize = promised.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
+    std::memcpy(&results[i].algo, &offer, sizeof offer);
+  }
+  return judge(problem_of(operation, a, b, c, d));
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* handle,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attribute,
+                                                    void* value, size_t bytes, size_t* written) {
+  const Algorithm& algorithm = *reinterpret_cast<const Algorithm*>(handle);
+  demand(attribute == CUBLASLT_ALGO_CONFIG_ID || attribute == CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+         "this attribute of an algorithm is not emulated");
+  *written = sizeof(int32_t);
+  return assign(*static_cast<int32_t*>(value),
+                attribute == CUBLASLT_ALGO_CONFIG_ID ? &algorithm.id : &algorithm.splits, bytes);
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation, const void* alpha,
+                              const void* a, cublasLtMatrixLayout_t a_layout, const void* b,
+                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* c,
+                              cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* chosen, void* workspace, size_t workspace_bytes,
+                              cudaStream_t stream) {
+  const LtProblem problem = problem_of(operation, a_layout, b_layout, c_layout, d_layout);
+  if (const cublasStatus_t status = judge(problem); status != CUBLAS_STATUS_SUCCESS) return status;
+  const Algorithm& algorithm = *reinterpret_cast<const Algorithm*>(chosen);
+  const Preference& promised = algorithm.promised;
+  const auto aligned = [](const void* address, uint32_t bytes) {
+    return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+  };
+  demand(aligned(a, promised.align_a) && aligned(b, promised.align_b) && aligned(c, promised.align_c) &&
+             aligned(d, promised.align_d),
+         "a matrix is less aligned than cuBLASLt's heuristic was told");
+  demand(aligned(workspace, 256) && workspace_bytes >= promised.workspace_bytes &&
+             is_on_device(workspace, workspace_bytes),
+         "cuBLASLt's workspace is not what its heuristic was told");
+  const LtPointers at{a, b, c, d};
+  demand_extents(problem, at);
+
+  // Factors on the host are read now, and those on the device when the stream gets here.
+  const bool on_device = problem.operation.pointer_mode == CUBLASLT_POINTER_MODE_DEVICE;
+  const auto factor = [&](const void* address) {
+    demand(on_device == is_on_device(address, sizeof(float)),
+           "alpha or beta is not where the pointer mode says");
+    const auto* value = static_cast<const float*>(address);
+    return [value, on_device, now = on_device ? 0 : *value] { return on_device ? *value : now; };
+  };
+  enqueue_work(stream, [problem, at, splits = algorithm.splits, alpha = factor(alpha), beta = factor(beta)] {
+    multiply(problem, at, splits, alpha(), beta());
+    return true;
+  });
+  return CUBLAS_STATUS_SUCCESS;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

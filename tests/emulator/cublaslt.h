@@ -1,0 +1,49 @@
+// A call of cuBLASLt as its descriptors give it. Matrices are column-major.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <cstdint>
+
+namespace mantissa::emulator {
+
+struct LtLayout {
+  cudaDataType_t type;
+  int64_t rows, columns, leading;
+};
+
+struct LtOperation {
+  struct Side {
+    int32_t transpose = CUBLAS_OP_N;
+    int32_t scale_mode = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+    const void* scales = nullptr;
+  };
+
+  cublasComputeType_t compute;
+  cudaDataType_t scale_type;
+  Side a, b;
+  int32_t pointer_mode = CUBLASLT_POINTER_MODE_HOST;
+  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  const void* bias = nullptr;
+};
+
+struct LtProblem {
+  LtOperation operation;
+  LtLayout a, b, c, d;
+
+  int64_t depth() const { return operation.a.transpose == CUBLAS_OP_T ? a.rows : a.columns; }
+  bool is_narrow() const;
+  cudaDataType_t bias_type() const { return is_narrow() && d.type == CUDA_R_32F ? CUDA_R_16BF : d.type; }
+};
+
+struct LtPointers {
+  const void *a, *b, *c;
+  void* d;
+};
+
+// Says why on stderr if the real library would refuse the problem.
+cublasStatus_t judge(const LtProblem& problem);
+// Dies unless every pointer has its alignment, and its whole extent on the device.
+void demand_extents(const LtProblem& problem, const LtPointers& at);
+
+}  // namespace mantissa::emulator

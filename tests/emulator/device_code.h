@@ -1,0 +1,77 @@
+// What nvcc gives a .cu file. The tests' build includes this before each one, and compiles it as plain C++.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <tuple>
+
+#include <utility>
+#include "tests/emulator/streams.h"
+#include "tests/emulator/threads.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's
+#define __launch_bounds__(...)
+inline const mantissa::emulator::Axis& threadIdx = mantissa::emulator::running.thread;
+inline const mantissa::emulator::Axis& blockIdx = mantissa::emulator::running.block;
+inline const mantissa::emulator::Axis& blockDim = mantissa::emulator::running.threads;
+inline const mantissa::emulator::Axis& gridDim = mantissa::emulator::running.blocks;
+
+inline void __syncthreads(mantissa::emulator::Site site = {__builtin_FILE(), __builtin_LINE()}) {
+  mantissa::emulator::wait_at_barrier(site);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int lane_mask,
+                  mantissa::emulator::Site site = {__builtin_FILE(), __builtin_LINE()}) {
+  const auto& words = mantissa::emulator::exchange(mask, std::bit_cast<uint32_t>(value), site);
+  return std::bit_cast<T>(words[(threadIdx.x ^ lane_mask) % words.size()]);
+}
+
+inline unsigned __ballot_sync(unsigned mask, int vote,
+                              mantissa::emulator::Site site = {__builtin_FILE(), __builtin_LINE()}) {
+  unsigned votes = 0;
+  for (unsigned lane = 0; const uint32_t word : mantissa::emulator::exchange(mask, vote != 0 ? 1 : 0, site))
+    votes |= word << lane++;
+  return votes;
+}
+
+inline int __popc(unsigned word) { return std::popcount(word); }
+inline int __ffs(int word) { return __builtin_ffs(word); }
+inline float __fdividef(float x, float y) { return x / y; }
+// NOLINTEND(bugprone-reserved-identifier)
+
+inline unsigned atomicMax(unsigned* place, unsigned value) {
+  return std::exchange(*place, std::max(*place, value));
+}
+
+namespace mantissa::cuda {
+
+template <class T>
+T& shared() {
+  static T object;
+  static uint64_t owner = 0;
+  if (std::exchange(owner, emulator::running.blocks_so_far) != emulator::running.blocks_so_far) {
+    std::memset(static_cast<void*>(&object), emulator::kPoison, sizeof object);
+  }
+  return object;
+}
+
+inline float* shared_floats() { return emulator::running.shared_floats; }
+
+template <class... Parameters, class... Arguments>
+cudaError_t enqueue(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t shared_bytes,
+                    cudaStream_t stream, const Arguments&... arguments) {
+  // A GPU gets the arguments' bytes as they are at the launch.
+  static_assert((std::is_trivially_copyable_v<Parameters> && ...) && (sizeof(Parameters) + ... + 0) <= 4096);
+  return emulator::enqueue_kernel(stream,
+                                  {reinterpret_cast<const void*>(kernel), blocks, threads, shared_bytes,
+                                   [kernel, copies = std::tuple<Parameters...>{Parameters(arguments)...}] {
+                                     std::apply(kernel, copies);
+                                   }});
+}
+
+}  // namespace mantissa::cuda

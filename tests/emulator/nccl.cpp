@@ -1,0 +1,167 @@
+// A stand-in for NCCL, over MPI. A collective reads and writes its buffers when its stream gets to it.
+#include <mpi.h>
+#include <nccl.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include <utility>
+#include "tests/emulator/cudart.h"
+#include "tests/emulator/memory.h"
+#include "tests/emulator/settings.h"
+#include "tests/emulator/streams.h"
+
+using namespace mantissa::emulator;
+
+// Never freed, since work that is still queued looks at it.
+struct ncclComm {  // NOLINT(readability-identifier-naming)
+  MPI_Comm ranks = MPI_COMM_NULL;
+  int rank = 0, size = 0;
+  bool blocking = true;
+  bool ended = false;
+  int64_t collectives = 0, unfinished = 0;
+  ncclResult_t failure = ncclSuccess;
+  std::function<void()> in_progress;
+};
+
+namespace {
+
+const char* last_error = "";
+
+// A communicator that does not block does the call's work only when it is next asked how it stands.
+ncclResult_t call(ncclComm_t comm, const std::function<void()>& action) {
+  demand(!comm->ended, "NCCL is called on a communicator that has ended");
+  demand(!comm->in_progress, "NCCL is called while its last call is in progress");
+  if (comm->blocking) {
+    action();
+    return comm->failure;
+  }
+  comm->in_progress = action;
+  return ncclInProgress;
+}
+
+template <class T>
+void combine(const std::vector<std::byte>& of_ranks, size_t count, ncclRedOp_t op, void* out) {
+  const auto* terms = reinterpret_cast<const T*>(of_ranks.data());
+  for (size_t i = 0; i < count; ++i) {
+    T total = terms[i];
+    for (size_t at = i + count; at < of_ranks.size() / sizeof(T); at += count)
+      total = op == ncclSum ? total + terms[at] : std::max(total, terms[at]);
+    static_cast<T*>(out)[i] = total;
+  }
+}
+
+// Hands `use` the bytes that every rank has at `send`, in rank order.
+ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, const void* send, size_t bytes,
+                        const std::function<void(const std::vector<std::byte>&)>& use) {
+  demand(is_on_device(send, bytes) && bytes <= INT_MAX,
+         "NCCL is to send {} bytes, which the allocation on the device lacks", bytes);
+  struct Exchange {
+    std::vector<std::byte> all;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+  const bool late = ++comm->collectives > 20 && comm->rank == 1;
+  if (late && has_fault("nccl-fails")) comm->failure = ncclRemoteError;
+  const bool stalls = late && (has_fault("nccl-stalls") || has_fault("nccl-fails"));
+  ++comm->unfinished;
+  const auto work = [=, exchange = std::make_shared<Exchange>()] {
+    if (comm->ended || stalls) return comm->ended;
+    if (exchange->request == MPI_REQUEST_NULL) {
+      exchange->all.resize(bytes * comm->size);
+      std::memcpy(exchange->all.data() + bytes * comm->rank, send, bytes);
+      MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, exchange->all.data(), static_cast<int>(bytes), MPI_BYTE,
+                     comm->ranks, &exchange->request);
+    }
+    // Giving up at once would be as right, but each return closes and opens all device memory.
+    int arrived = 0;
+    for (const double start = MPI_Wtime(); arrived == 0 && MPI_Wtime() < start + 0.02;)
+      MPI_Test(&exchange->request, &arrived, MPI_STATUS_IGNORE);
+    if (arrived == 0) return false;
+    use(exchange->all);
+    --comm->unfinished;
+    return true;
+  };
+  return call(comm, [=] { enqueue_work(stream, work); });
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): NCCL's are in camel case
+ncclResult_t ncclGetVersion(int* version) {
+  *version = has_fault("nccl-old") ? 21805 : NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t status) {
+  return status == ncclRemoteError ? "remote process exited or there was a network error" : "invalid usage";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_error; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  std::ranges::generate(id->internal, std::mt19937(std::random_device()()));
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  ncclComm_t comm = *handle = new ncclComm{.rank = rank, .size = size, .blocking = config->blocking != 0};
+  return call(comm, [comm, id] {
+    struct Member {
+      ncclUniqueId id;
+      size_t host;
+      int gpu;
+    };
+    const char* host = std::getenv("NCCL_HOSTID");
+    const Member own{id, std::hash<std::string_view>()(host != nullptr ? host : ""), current_gpu()};
+    std::vector<Member> members(comm->size);
+    MPI_Comm_split(MPI_COMM_WORLD, 0, comm->rank, &comm->ranks);
+    MPI_Allgather(&own, sizeof own, MPI_BYTE, members.data(), sizeof own, MPI_BYTE, comm->ranks);
+    for (const Member& member : members)
+      demand(std::memcmp(&member.id, &id, sizeof id) == 0,
+             "the ranks' NCCL ids differ, so they would never meet");
+    if (std::ranges::count_if(members,
+                              [&](const Member& m) { return m.host == own.host && m.gpu == own.gpu; }) == 1)
+      return;
+    comm->failure = ncclInvalidUsage;
+    last_error = "Duplicate GPU detected";
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  demand(!comm->ended, "NCCL is asked about a communicator that has ended");
+  *state = comm->in_progress ? ncclInProgress : comm->failure;
+  if (comm->in_progress) std::exchange(comm->in_progress, nullptr)();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream) {
+  demand((type == ncclFloat32 || type == ncclInt32) && (op == ncclSum || op == ncclMax),
+         "this reduction is not emulated");
+  return collective(comm, stream, send, count * 4, [=](const std::vector<std::byte>& all) {
+    (type == ncclFloat32 ? combine<float> : combine<int32_t>)(all, count, op, receive);
+  });
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  return call(comm, [comm] {
+    demand(comm->unfinished == 0, "NCCL is finalised with collectives still queued");
+    MPI_Comm_free(&comm->ranks);
+  });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  demand(comm->ranks == MPI_COMM_NULL, "NCCL is destroyed before it is finalised, which may block");
+  return ncclCommAbort(comm);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  demand(!std::exchange(comm->ended, true), "an NCCL communicator is ended twice");
+  return ncclSuccess;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

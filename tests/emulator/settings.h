@@ -1,0 +1,32 @@
+// Which machine is emulated. It comes from the environment, so that it reaches the programs that a test
+// starts.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <string_view>
+
+namespace mantissa::emulator {
+
+struct Settings {
+  int capability;        // EMULATED_SM
+  int gpus;              // EMULATED_GPUS
+  int driver;            // EMULATED_DRIVER: 13000 for CUDA 13.0, or 0 for none
+  int64_t memory_bytes;  // EMULATED_MEMORY_MIB
+};
+
+const Settings& settings();
+
+// Whether EMULATED_FAULT names this one, such as "cudnn-old".
+bool has_fault(std::string_view name);
+
+// For what would be undefined behaviour on a GPU, where no status code would tell.
+[[noreturn]] void die(std::string_view reason);
+
+template <class... Args>
+void demand(bool condition, fmt::format_string<const Args&...> format, const Args&... arguments) {
+  if (!condition) die(fmt::vformat(format, fmt::make_format_args(arguments...)));
+}
+
+}  // namespace mantissa::emulator

@@ -1,0 +1,33 @@
+// What makes a step fast on a GPU, as far as the order of its work shows it.
+#include "tests/emulator/streams.h"
+#include "tests/support/tiny_training.h"
+
+namespace mantissa::test {
+namespace {
+
+TEST(SteadySteps, NeverLeaveTheGpuWaitingForTheHost) {
+  for (const std::string_view preset : Precision::presets()) {
+    TinyTraining run(kTinyLlama, {.precision = Precision(preset), .micro_batch = 1});
+    for (int step = 0; step < 3; ++step) run.step(2);
+    const emulator::Statistics before = emulator::statistics();
+    for (int step = 0; step < 3; ++step) run.step(2);
+    EXPECT_EQ(emulator::statistics().idle_waits, before.idle_waits) << preset;
+    run.step(2).loss();
+    EXPECT_EQ(emulator::statistics().idle_waits, before.idle_waits + 1) << preset;
+  }
+}
+
+TEST(RanksOnGpus, SumGradientsBesideBackward) {
+  TransformerConfig config = kTinyGpt2;
+  config.layers = 6;
+  TinyTraining run(config, {});
+  run.step().loss();
+  const emulator::Statistics before = emulator::statistics();
+  run.step().loss();
+  const emulator::Statistics& after = emulator::statistics();
+  // Backward has more than half of the kernels, and the first bucket is an eighth of the model.
+  EXPECT_GT(after.overlapped_kernels - before.overlapped_kernels, (after.kernels - before.kernels) * 2 / 5);
+}
+
+}  // namespace
+}  // namespace mantissa::test

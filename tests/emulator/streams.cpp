@@ -1,0 +1,165 @@
+#include "tests/emulator/streams.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <vector>
+
+#include <utility>
+#include "tests/emulator/memory.h"
+#include "tests/emulator/settings.h"
+
+using namespace mantissa::emulator;
+
+// The place after a stream's first `count` entries.
+struct CUevent_st {
+  cudaStream_t stream = nullptr;
+  int64_t count = 0;
+};
+
+struct CUstream_st {
+  struct Entry {
+    Work work;
+    CUevent_st awaited;
+  };
+
+  int64_t end() const { return done + std::ssize(queue); }
+
+  // False if some work cannot finish yet.
+  bool advance_to(int64_t count) {
+    for (int64_t place = done; place < count; ++place) {
+      if (place < done) continue;
+      const CUevent_st awaited = queue[place - done].awaited;
+      if (awaited.stream != nullptr && !awaited.stream->advance_to(awaited.count)) return false;
+    }
+    for (; done < count; ++done, queue.pop_front()) {
+      if (queue.front().work && !queue.front().work()) return false;
+    }
+    return true;
+  }
+
+  std::deque<Entry> queue;
+  int64_t done = 0;
+  int64_t last_work = 0;
+  std::map<cudaStream_t, int64_t> has_awaited;
+  bool destroyed = false;
+};
+
+namespace {
+
+struct Streams {
+  std::deque<CUstream_st> all;
+  std::map<const void*, size_t> shared_allowances;
+  Statistics statistics;
+  cudaEvent_t just_queried = nullptr;
+};
+
+Streams& streams = *new Streams;
+
+CUstream_st& checked(cudaStream_t stream) {
+  demand(stream != nullptr && !stream->destroyed,
+         "work is given to the default stream, or to one that is destroyed");
+  streams.just_queried = nullptr;
+  return *stream;
+}
+
+bool is_busy(const CUstream_st& stream) { return stream.last_work > stream.done; }
+
+}  // namespace
+
+namespace mantissa::emulator {
+
+void enqueue_work(cudaStream_t stream, Work work) {
+  checked(stream).queue.push_back({std::move(work)});
+  stream->last_work = stream->end();
+}
+
+cudaError_t enqueue_kernel(cudaStream_t stream, Launch launch) {
+  if (launch.blocks == 0 || launch.threads == 0 || launch.threads > 1024)
+    return cudaErrorInvalidConfiguration;
+  if (launch.shared_bytes > std::max<size_t>(48 << 10, streams.shared_allowances[launch.kernel]))
+    return cudaErrorInvalidValue;
+  if (has_fault("no-kernel-image")) return cudaErrorNoKernelImageForDevice;
+  enqueue_work(stream, [launch = std::move(launch)] {
+    run_grid(launch);
+    return true;
+  });
+  ++streams.statistics.kernels;
+  streams.statistics.overlapped_kernels += std::ranges::count_if(streams.all, [&](CUstream_st& other) {
+    return &other != stream && is_busy(other) && other.last_work > stream->has_awaited[&other];
+  });
+  return cudaSuccess;
+}
+
+void finish_all_streams() {
+  const DeviceAccess access;
+  for (CUstream_st& stream : streams.all) {
+    while (!stream.advance_to(stream.end())) continue;
+  }
+  ++streams.statistics.idle_waits;
+}
+
+const Statistics& statistics() { return streams.statistics; }
+
+size_t most_shared_bytes() {
+  const int capability = settings().capability;
+  if (capability == 90 || capability == 100) return 227 << 10;
+  return capability == 80 ? 163 << 10 : 99 << 10;
+}
+
+void allow_shared_bytes(const void* kernel, size_t bytes) { streams.shared_allowances[kernel] = bytes; }
+
+}  // namespace mantissa::emulator
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): CUDA's are in camel case
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  *stream = &streams.all.emplace_back();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  checked(stream).destroyed = true;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  checked(stream).queue.push_back({.awaited = *event});
+  stream->has_awaited[event->stream] = event->count;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  *event = {stream, checked(stream).end()};
+  return cudaSuccess;
+}
+
+// One look is not a wait. Two in a row are.
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (event->stream == nullptr || event->stream->done >= event->count) return cudaSuccess;
+  if (std::exchange(streams.just_queried, event) != event) return cudaErrorNotReady;
+  const DeviceAccess access;
+  if (!event->stream->advance_to(event->count)) return cudaErrorNotReady;
+  streams.statistics.idle_waits += std::ranges::none_of(streams.all, is_busy) ? 1 : 0;
+  return cudaSuccess;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
