@@ -58,11 +58,14 @@ MANTISSA_HOST_DEVICE float tensor_scale_of(float multiplier, float target) {
 
 // NVFP4's block scale, given the multiplier of its tensor.
 MANTISSA_HOST_DEVICE uint32_t e4m3_scale_code(float amax, float element_max, float tensor_multiplier) {
-  return encode(e4m3_element(), is_finite(amax) ? amax * (tensor_multiplier / element_max) : kE4M3Max);
+  const float scale = is_finite(amax) ? amax * (tensor_multiplier / element_max) : kE4M3Max;
+  // Not `encode`, whose codebook would put the format in a GPU's slow local memory.
+  if (magnitude_bits(scale) > kInfinityBits) return nan_code(e4m3_element());
+  return encode_minifloat(e4m3_element(), scale, Rounding::nearest_even, 0);
 }
 
 MANTISSA_HOST_DEVICE float e4m3_multiplier(uint32_t code, float tensor_scale) {
-  return smaller(1.0F / (decode(e4m3_element(), code) * tensor_scale), kLargestFloat);
+  return smaller(1.0F / (decode_minifloat(e4m3_element(), code) * tensor_scale), kLargestFloat);
 }
 
 // A block's FP32 scale. Its floor keeps the multiplier, 1 / scale, finite.
@@ -76,7 +79,7 @@ MANTISSA_HOST_DEVICE float fp32_block_scale(float amax, const ElementFormat& ele
 MANTISSA_HOST_DEVICE float read_block_scale(BlockScale format, const void* scales, int64_t index) {
   if (format == BlockScale::fp32) return static_cast<const float*>(scales)[index];
   const uint32_t code = static_cast<const uint8_t*>(scales)[index];
-  return format == BlockScale::e8m0 ? decode_e8m0(code) : decode(e4m3_element(), code);
+  return format == BlockScale::e8m0 ? decode_e8m0(code) : decode_minifloat(e4m3_element(), code);
 }
 
 }  // namespace mantissa

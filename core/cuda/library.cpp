@@ -58,7 +58,11 @@ const Library& Library::cublaslt() {
 const Library& Library::cudnn() {
   static const Library kLoaded = [] {
     // cuDNN compiles its attention with NVRTC, and would not look for it where we do.
-    open_library(fmt::format("libnvrtc.so.{}", kCudaMajor));
+    const std::string nvrtc = fmt::format("libnvrtc.so.{}", kCudaMajor);
+    require(open_library(nvrtc) != nullptr,
+            "cuDNN needs {}, which cannot be loaded; install it (pip install -U nvidia-cuda-nvrtc) and put "
+            "its lib folder on LD_LIBRARY_PATH, or use --device cpu",
+            nvrtc);
     // Before 9.16, backward needs a padding mask for most lengths, and its frontend a second CUDA runtime.
     return load(
         {"cuDNN", "libcudnn.so.9", fmt::format("nvidia-cudnn-cu{}", kCudaMajor), "cudnnGetVersion", 91600},

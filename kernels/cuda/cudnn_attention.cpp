@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "core/gpu.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/cudnn_graph.h"
 #include "kernels/cuda/self_check.h"
@@ -53,6 +54,9 @@ CudnnGraph checked_graph(const AttentionCase& c) {
   if (c.dtype == DType::fp32) return {.refusal = "cuDNN has no FP32"};
   if (c.head_size % 8 != 0) return {.refusal = "cuDNN needs a head size that 8 divides"};
   if (c.batch * c.tokens == 0) return {.refusal = "there are no tokens"};
+  // A known defect of cuDNN's, which shows when all of a query's scores are below about -89.
+  if (c.backward && !c.causal && c.tokens % 128 == 64 && gpu().capability == 90)
+    return {.refusal = "cuDNN can give NaN at this length"};
   static std::set<AttentionCase> passed;
   if (const AttentionCase trial = trial_for(c); !passed.contains(trial)) {
     CudnnGraph graph = build_cudnn_graph(trial);

@@ -54,11 +54,28 @@ cudnnHandle_t handle() {
   return kStarted.handle;
 }
 
+// The samples and key heads that one call takes.
+struct Piece {
+  int64_t batch, key_heads;
+};
+
+// Repeatable backward keeps two bytes for every score, which for long sequences is more than the model.
+Piece piece_of(const AttentionCase& c, int64_t workspace_limit) {
+  if (!c.backward) return {c.batch, c.key_heads};
+  const auto largest_divisor = [&](int64_t count, int64_t bytes_each) {
+    int64_t divisor = std::clamp<int64_t>(workspace_limit / bytes_each, 1, count);
+    while (count % divisor != 0) --divisor;
+    return divisor;
+  };
+  const int64_t per_sample = 2 * c.query_heads * c.tokens * c.tokens;
+  return {largest_divisor(c.batch, per_sample), largest_divisor(c.key_heads, per_sample / c.key_heads)};
+}
+
 class Builder {
  public:
-  Builder(const AttentionCase& c, Graph& graph)
-      : case_(c), heads_{c.query_heads, c.key_heads, c.head_size}, graph_(graph) {
-    graph.set_io_data_type(c.dtype == DType::bf16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF)
+  Builder(const AttentionCase& c, Piece piece, Graph& graph)
+      : case_(c), piece_(piece), heads_{c.query_heads, c.key_heads, c.head_size}, graph_(graph) {
+    graph.set_io_data_type(data_type())
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT)
         .set_sm_version(gpu().capability);
@@ -82,6 +99,10 @@ class Builder {
   }
 
  private:
+  fe::DataType_t data_type() const {
+    return case_.dtype == DType::bf16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF;
+  }
+
   template <class Attributes>
   Attributes with_scale_and_mask(Attributes attributes) const {
     attributes.set_attn_scale(1 / std::sqrt(static_cast<float>(heads_.size))).set_causal_mask(case_.causal);
@@ -91,17 +112,19 @@ class Builder {
   // The axes are always batch, head, token and element; the strides say how we store them.
   fe::graph::Tensor_attributes& describe(fe::graph::Tensor_attributes& tensor, Uid uid) const {
     const int64_t tokens = case_.tokens;
+    const int64_t queries = piece_.key_heads * heads_.queries / heads_.keys;
     tensor.set_uid(uid);
     if (uid == kLogWeights) {
-      return tensor.set_dim({case_.batch, heads_.queries, tokens, 1})
-          .set_stride({heads_.queries * tokens, tokens, 1, 1})
+      return tensor.set_dim({piece_.batch, queries, tokens, 1})
+          .set_stride({queries * tokens, tokens, 1, 1})
           .set_data_type(fe::DataType_t::FLOAT);
     }
     const bool is_result = uid == kResults || uid == kAtResults;
     const int64_t row = is_result ? heads_.query_columns() : heads_.columns();
-    const int64_t heads = is_result || uid == kQueries || uid == kAtQueries ? heads_.queries : heads_.keys;
-    return tensor.set_dim({case_.batch, heads, tokens, heads_.size})
-        .set_stride({tokens * row, heads_.size, row, 1});
+    const int64_t heads = is_result || uid == kQueries || uid == kAtQueries ? queries : piece_.key_heads;
+    return tensor.set_dim({piece_.batch, heads, tokens, heads_.size})
+        .set_stride({tokens * row, heads_.size, row, 1})
+        .set_data_type(data_type());
   }
 
   GraphTensor input(Uid uid) const {
@@ -110,31 +133,52 @@ class Builder {
   }
 
   const AttentionCase& case_;
+  Piece piece_;
   Heads heads_;
   Graph& graph_;
 };
 
-fe::error_t prepare(Graph& graph, int64_t& workspace_bytes) {
+// Why cuDNN has no engine for the graph, if that is so. A broken installation is an error instead.
+std::string refusal_of(Graph& graph) {
   fe::error_t outcome = graph.validate();
   if (outcome.is_good()) outcome = graph.build_operation_graph(handle());
   if (outcome.is_good()) outcome = graph.create_execution_plans({fe::HeurMode_t::A});
   if (outcome.is_good())
     outcome = graph.deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC}).check_support();
-  if (outcome.is_good()) outcome = graph.build_plans();
-  return outcome.is_good() ? graph.get_workspace_size(workspace_bytes) : outcome;
+  const bool supported = outcome.is_good();
+  if (supported) outcome = graph.build_plans();
+  if (outcome.is_good()) return {};
+  const std::string message = outcome.get_message();
+  require(!supported && message.find("PREREQUISITE_MISSING") == std::string::npos,
+          "cuDNN cannot build its attention, so it may be installed only in part; CUDNN_LOGLEVEL_DBG=2 says "
+          "more. {:.600}",
+          message);
+  const size_t reason = message.find("Reason:");
+  return message.empty() ? "cuDNN has no engine for it"
+                         : message.substr(reason == std::string::npos ? 0 : reason);
 }
 
-std::unordered_map<int64_t, void*> addresses(const AttentionCase& c, const AttentionPointers& at) {
-  const int64_t keys = c.query_heads * c.head_size * size_of(c.dtype);
-  const int64_t values = keys + c.key_heads * c.head_size * size_of(c.dtype);
-  std::unordered_map<int64_t, void*> all{{kQueries, at.qkv},
-                                         {kKeys, at.qkv + keys},
-                                         {kValues, at.qkv + values},
-                                         {kResults, at.values},
-                                         {kLogWeights, at.log_weights}};
+// Of the piece that starts at `from`.
+std::unordered_map<int64_t, void*> addresses(const AttentionCase& c, const AttentionPointers& at,
+                                             Piece from) {
+  const Heads heads{c.query_heads, c.key_heads, c.head_size};
+  const int64_t query_head = from.key_heads * heads.queries / heads.keys;
+  const auto offset = [&](int64_t row, int64_t head) {
+    return (from.batch * c.tokens * row + head * heads.size) * size_of(c.dtype);
+  };
+  const int64_t queries = offset(heads.columns(), query_head);
+  const int64_t keys = offset(heads.columns(), heads.queries + from.key_heads);
+  const int64_t values = offset(heads.columns(), heads.queries + heads.keys + from.key_heads);
+  const int64_t results = offset(heads.query_columns(), query_head);
+  std::unordered_map<int64_t, void*> all{
+      {kQueries, at.qkv + queries},
+      {kKeys, at.qkv + keys},
+      {kValues, at.qkv + values},
+      {kResults, at.values + results},
+      {kLogWeights, at.log_weights + (from.batch * heads.queries + query_head) * c.tokens * sizeof(float)}};
   if (c.backward) {
-    all.insert({{kAtResults, at.at_values},
-                {kAtQueries, at.at_qkv},
+    all.insert({{kAtResults, at.at_values + results},
+                {kAtQueries, at.at_qkv + queries},
                 {kAtKeys, at.at_qkv + keys},
                 {kAtValues, at.at_qkv + values}});
   }
@@ -143,21 +187,26 @@ std::unordered_map<int64_t, void*> addresses(const AttentionCase& c, const Atten
 
 }  // namespace
 
-CudnnGraph build_cudnn_graph(const AttentionCase& c) {
+CudnnGraph build_cudnn_graph(const AttentionCase& c, int64_t workspace_limit) {
   handle();
+  // A piece's softmax statistics must start on 16 bytes too.
+  const Piece piece = piece_of(c, c.tokens % 4 == 0 ? workspace_limit : INT64_MAX);
   const auto graph = std::make_shared<Graph>();
-  c.backward ? Builder(c, *graph).backward() : Builder(c, *graph).forward();
-  int64_t workspace_bytes = 0;
-  if (fe::error_t outcome = prepare(*graph, workspace_bytes); outcome.is_bad())
-    return {.refusal = outcome.get_message()};
-  return {[c, graph, workspace_bytes](const AttentionPointers& pointers) {
-    const Tensor workspace =
-        Tensor::empty({round_up(workspace_bytes + 1, Allocator::kAlignment)}, DType::u8, Device::cuda);
-    auto all = addresses(c, pointers);
-    compute_stream();  // the handle has it already, but the queue is counted
-    fe::error_t outcome = graph->execute(handle(), all, workspace.data());
-    if (outcome.is_bad()) fail("cuDNN's attention failed: {}", outcome.get_message());
-  }};
+  c.backward ? Builder(c, piece, *graph).backward() : Builder(c, piece, *graph).forward();
+  if (std::string refusal = refusal_of(*graph); !refusal.empty()) return {.refusal = std::move(refusal)};
+  return {
+      [c, piece, graph, workspace_bytes = graph->get_workspace_size()](const AttentionPointers& pointers) {
+        const Tensor workspace =
+            Tensor::empty({round_up(workspace_bytes + 1, Allocator::kAlignment)}, DType::u8, Device::cuda);
+        for (int64_t sample = 0; sample < c.batch; sample += piece.batch) {
+          for (int64_t head = 0; head < c.key_heads; head += piece.key_heads) {
+            auto all = addresses(c, pointers, {sample, head});
+            compute_stream();  // the handle has it already, but the queue is counted
+            fe::error_t outcome = graph->execute(handle(), all, workspace.data());
+            if (outcome.is_bad()) fail("cuDNN's attention failed: {}", outcome.get_message());
+          }
+        }
+      }};
 }
 
 }  // namespace mantissa::cuda

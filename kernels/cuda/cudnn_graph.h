@@ -31,7 +31,10 @@ struct CudnnGraph {
   std::string refusal;
 };
 
-// Slow, since cuDNN may compile a kernel.
-CudnnGraph build_cudnn_graph(const AttentionCase& c);
+constexpr int64_t kAttentionWorkspaceLimit = int64_t{1} << 30;
+
+// Slow, since cuDNN may compile a kernel. Backward runs in pieces whose workspace is within the limit, down
+// to one key head of one sample.
+CudnnGraph build_cudnn_graph(const AttentionCase& c, int64_t workspace_limit = kAttentionWorkspaceLimit);
 
 }  // namespace mantissa::cuda

@@ -135,7 +135,7 @@ __device__ int staged_at(int row, int column) {
 
 // `Activates` is apart because the functions' registers would slow the plain case.
 template <bool Activates>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, Activates ? 3 : 4)
     quantize_kernel(const __grid_constant__ Source source, const __grid_constant__ Target plain,
                     const __grid_constant__ Target turned) {
   const int64_t top = int64_t{blockIdx.x / source.tiles_across} * kTile;

@@ -3,6 +3,7 @@
 
 #include "core/gpu.h"
 #include "kernels/attention.h"
+#include "kernels/cuda/cudnn_graph.h"
 #include "kernels/gemm.h"
 #include "kernels/layout.h"
 #include "kernels/quantize.h"
@@ -66,6 +67,21 @@ TEST(Routes, SixteenBitAttentionGoesToCudnn) {
   EXPECT_EQ(path(DType::fp16, 128, false), "cuDNN");
   EXPECT_TRUE(mentions(path(DType::fp32, 64), {"our kernel"}));
   EXPECT_TRUE(mentions(path(DType::bf16, 6), {"our kernel", "head size"}));
+}
+
+TEST(Cudnn, BackwardInPiecesGivesWhatOneCallDoes) {
+  const Heads heads{4, 2, 16};
+  const Tensor qkv = random_tensor({4, 24, heads.columns()}, 1, DType::bf16);
+  const Tensor gradient = random_tensor({4, 24, heads.query_columns()}, 2, DType::bf16);
+  const auto kept = kernels::attention(qkv, {heads});
+  const Doubles whole = doubles(kernels::attention_backward(qkv, kept, gradient, {heads}));
+  constexpr int64_t kBytesPerSample = int64_t{2} * 4 * 24 * 24;
+  for (const int64_t limit : {3 * kBytesPerSample, kBytesPerSample / 2}) {
+    const Tensor out = zeros(qkv.shape(), DType::bf16);
+    cuda::build_cudnn_graph({4, 24, 4, 2, 16, DType::bf16, true, true}, limit)
+        .run({qkv.data(), kept.values.data(), kept.log_weights.data(), gradient.data(), out.data()});
+    EXPECT_TRUE(close(out, whole, tolerance_of(DType::bf16))) << limit;
+  }
 }
 
 TEST(Routes, GemmsAreNativeWhereTheGpuHasTheFormat) {

@@ -37,6 +37,8 @@ TEST_F(BadMachineProgram, AMissingOrOldLibraryIsNamedBeforeAnythingIsWritten) {
   for (const auto& [fault, words] : std::initializer_list<std::pair<std::string, Words>>{
            {"libcublasLt.so.13", {"cuBLASLt cannot be loaded", "nvidia-cublas"}},
            {"libcudnn.so.9", {"cuDNN cannot be loaded", "nvidia-cudnn"}},
+           {"libnvrtc.so.13", {"libnvrtc", "nvidia-cuda-nvrtc"}},
+           {"cudnn-in-part", {"cuDNN", "only in part"}},
            {"libnccl.so.2", {"NCCL cannot be loaded", "nvidia-nccl"}},
            {"cublaslt-old", {"cuBLASLt 12.8.4", "too old", "13.0"}},
            {"cudnn-old", {"cuDNN 9.1.0", "too old", "9.16"}},

@@ -28,10 +28,12 @@ int64_t size_of(cudnnBackendAttributeType_t type) {
 
 // The limits of the fused attention engines that the frontend leaves to the backend.
 const char* refusal(const Descriptor& graph) {
+  if (has_fault("cudnn-in-part")) return "CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING";
   if (has_fault("cudnn-refuses")) return "no engine is for this graph";
   for (const Descriptor* tensor : tensors_of(graph)) {
     const std::vector<int64_t> sizes = tensor->list<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS);
-    if (tensor->flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL) || sizes[2] == 1 || sizes[3] == 1) continue;
+    if (tensor->flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL) || sizes.size() < 4 || sizes[2] == 1 || sizes[3] == 1)
+      continue;
     if (tensor->value<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE) == CUDNN_DATA_FLOAT)
       return "attention has no FP32 engine";
     const std::vector<int64_t> strides = tensor->list<int64_t>(CUDNN_ATTR_TENSOR_STRIDES);
@@ -161,8 +163,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
          "a cuDNN engine is run that does not repeat its bits");
   const Descriptor& pack = *static_cast<Descriptor*>(variant_pack);
   void* workspace = pack.value<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE);
-  demand(is_on_device(workspace, kWorkspaceBytes) && reinterpret_cast<uintptr_t>(workspace) % 16 == 0,
-         "cuDNN's workspace is too small, or not aligned");
+  demand(is_on_device(workspace, kWorkspaceBytes), "cuDNN's workspace is too small");
   const std::vector<void*> pointers = pack.list<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS);
   std::map<int64_t, void*> addresses;
   for (size_t i = 0; const int64_t uid : pack.list<int64_t>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS))

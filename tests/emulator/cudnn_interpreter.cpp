@@ -30,12 +30,15 @@ struct Array {
     const auto given = tensor.value<cudnnDataType_t>(CUDNN_ATTR_TENSOR_DATA_TYPE);
     if (given == CUDNN_DATA_HALF) type = CUDA_R_16F;
     if (given == CUDNN_DATA_BFLOAT16) type = CUDA_R_16BF;
-    demand(tensor.at(CUDNN_ATTR_TENSOR_DIMENSIONS).count == 4,
-           "only cuDNN's tensors of four axes are emulated");
+    demand(tensor.at(CUDNN_ATTR_TENSOR_DIMENSIONS).count == 4 || tensor.flag(CUDNN_ATTR_TENSOR_IS_BY_VALUE),
+           "only cuDNN's scalars and tensors of four axes are emulated");
+
     std::ranges::copy(tensor.list<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS), sizes.begin());
     std::ranges::copy(tensor.list<int64_t>(CUDNN_ATTR_TENSOR_STRIDES), declared_strides.begin());
     // A virtual tensor is stored nowhere, and the frontend gives some of them strides that overlap.
-    strides = tensor.flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL) ? Index{sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1} : declared_strides;
+    strides = tensor.flag(CUDNN_ATTR_TENSOR_IS_VIRTUAL)
+                  ? Index{sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1}
+                  : declared_strides;
   }
 
   int64_t offset(const Index& i) const {
@@ -64,7 +67,7 @@ struct Array {
 
   int64_t uid;
   cudaDataType_t type = CUDA_R_32F;  // for virtual indices and masks too
-  Index sizes, strides, declared_strides;
+  Index sizes{1, 1, 1, 1}, strides{}, declared_strides{};
   void* data = nullptr;
 };
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/elementwise.h"
 #include "kernels/layout.h"
 #include "tests/support/expectations.h"
 #include "tests/support/instruction_sets.h"
@@ -81,6 +82,20 @@ TEST_P(Attention, MatchesTheTextbookForwardAndBackward) {
 TEST_P(Attention, HugeScoresDoNotOverflow) {
   const Tensor qkv = tensor_of({1, 2, 3}, {100, 100, 5, 100, 200, 7});
   EXPECT_EQ(doubles(kernels::attention(qkv, {Heads{1, 1, 1}}).values), (Doubles{5, 7}));
+}
+
+TEST_P(Attention, VeryLowScoresGiveAFiniteGradient) {
+  const Heads heads{1, 1, 16};
+  for (const int64_t tokens : {64, 192}) {
+    std::vector<float> values(tokens * heads.columns(), 5);
+    for (int64_t token = 0; token < tokens; ++token)
+      std::fill_n(&values[token * heads.columns()], heads.size, -5);
+    const Tensor qkv = kernels::converted(tensor_of({1, tokens, heads.columns()}, values), DType::bf16);
+    const Tensor gradient = random_tensor({1, tokens, heads.size}, 1, DType::bf16);
+    const auto out = kernels::attention(qkv, {heads, false});
+    EXPECT_TRUE(close(kernels::attention_backward(qkv, out, gradient, {heads, false}),
+                      PlainAttention(qkv, gradient, heads, false).at_qkv, 0.05));
+  }
 }
 
 TEST_P(Attention, ACacheContinuesASequence) {

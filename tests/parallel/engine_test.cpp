@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 #include "autograd/ops.h"
+#include "core/error.h"
 #include "tests/support/tiny_training.h"
 
 namespace mantissa::test {
@@ -164,10 +165,20 @@ TEST(Engine, AnExceptionInAPassLeavesItUsable) {
   TinyTraining plain(kTinyGpt2, {.precision = Precision("fp8-delayed"), .micro_batch = 2});
   TinyTraining upset(kTinyGpt2, {.precision = Precision("fp8-delayed"), .micro_batch = 2});
   EXPECT_EQ(upset.step().loss(), plain.step().loss());
+  int passes = 0;
+  const LossFunction failing = [&](const Batch& batch) {
+    if (++passes == 2) throw Error("second pass");
+    return upset.loss(batch);
+  };
+  EXPECT_TRUE(fails_with({"second pass"}, [&] { upset.engine.step(learnable_batch(6, 9), failing); }));
+  for (int step = 0; step < 2; ++step) EXPECT_EQ(upset.step().loss(), plain.step().loss());
+}
+
+TEST(Engine, NamesAStrayIdByTheTimeThatItsStepIsRead) {
+  TinyTraining run(kTinyGpt2, {});
   const Batch stray = learnable_batch(6, 9);
   stray.inputs.ints().back() = 50;
-  EXPECT_TRUE(fails_with({"id 50"}, [&] { upset.engine.step(stray, upset.loss); }));
-  for (int step = 0; step < 2; ++step) EXPECT_EQ(upset.step().loss(), plain.step().loss());
+  EXPECT_TRUE(fails_with({"id 50"}, [&] { run.engine.step(stray, run.loss).loss(); }));
 }
 
 TEST(Engine, HandsItsWeightsToTheNextAndThenRefusesToRun) {

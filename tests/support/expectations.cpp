@@ -25,11 +25,11 @@ Tensor random_tensor(const Shape& shape, unsigned seed, DType dtype, float devia
   return kernels::converted(tensor, dtype).to(device());
 }
 
-Tensor random_ids(const Shape& shape, int32_t vocabulary, unsigned seed) {
+Tensor random_ids(const Shape& shape, int32_t vocabulary, unsigned seed, Device on) {
   std::mt19937 generator(seed);
   Tensor tensor = Tensor::empty(shape, DType::int32);
   for (int32_t& id : tensor.ints()) id = static_cast<int32_t>(generator() % vocabulary);
-  return tensor.to(device());
+  return tensor.to(on);
 }
 
 Doubles doubles(const Tensor& tensor) {

@@ -26,7 +26,7 @@ Tensor tensor_of(const Shape& shape, const std::vector<float>& values);
 Tensor ids_of(const Shape& shape, const std::vector<int32_t>& values);
 // Normal values from the standard library's generator, so that they owe nothing to ours.
 Tensor random_tensor(const Shape& shape, unsigned seed, DType dtype = DType::fp32, float deviation = 1);
-Tensor random_ids(const Shape& shape, int32_t vocabulary, unsigned seed);
+Tensor random_ids(const Shape& shape, int32_t vocabulary, unsigned seed, Device on = device());
 
 // Of a floating or an int32 tensor.
 Doubles doubles(const Tensor& tensor);

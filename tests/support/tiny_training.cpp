@@ -4,7 +4,7 @@ namespace mantissa::test {
 
 Batch learnable_batch(int64_t samples, unsigned seed) {
   constexpr int32_t kVocabulary = kTinyGpt2.vocab;
-  Batch batch{random_ids({samples, kTinyGpt2.context}, kVocabulary, seed).to(Device::cpu)};
+  Batch batch{random_ids({samples, kTinyGpt2.context}, kVocabulary, seed, Device::cpu)};
   batch.targets = batch.inputs.clone();
   for (int32_t& target : batch.targets.ints()) target = (7 * target + 3) % kVocabulary;
   return batch;
