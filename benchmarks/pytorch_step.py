@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-VOCAB = 256
-
 
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
@@ -35,9 +33,9 @@ class Block(nn.Module):
 
 
 class Gpt(nn.Module):
-    def __init__(self, layers: int, heads: int, width: int, context: int) -> None:
+    def __init__(self, layers: int, heads: int, width: int, context: int, vocab: int = 256) -> None:
         super().__init__()
-        self.tokens = nn.Parameter(torch.empty(VOCAB, width))
+        self.tokens = nn.Parameter(torch.empty(vocab, width))
         self.positions = nn.Parameter(torch.empty(context, width))
         self.body = nn.Sequential(*(Block(width, heads) for _ in range(layers)), nn.LayerNorm(width))
         for parameter in self.parameters():
