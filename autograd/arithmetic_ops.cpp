@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "autograd/node.h"
 #include "autograd/ops.h"
-#include "autograd/tape.h"
 #include "kernels/backend.h"
 #include "kernels/elementwise.h"
 #include "kernels/layout.h"
@@ -62,18 +62,18 @@ Var add_or_subtract(Binary op, const Var& a, const Var& b, DType dtype) {
 
 Var multiply_or_divide(Binary op, const Var& a, const Var& b, DType dtype) {
   return record(op == Binary::multiply ? "multiply" : "divide", compute(op, a.value(), b.value(), dtype),
-                {a, b}, [op, a, b](const Tensor& gradient) {
+                {a, b}, [op, a = SavedInput(a), b = SavedInput(b)](const Tensor& gradient) {
                   const auto in_fp32 = [](Binary step, const Tensor& x, const Tensor& y) {
                     return compute(step, x, y, DType::fp32);
                   };
                   std::vector<Tensor> gradients(2);
-                  if (a.needs_gradient()) gradients[0] = sum_to(a.shape(), in_fp32(op, gradient, b.value()));
-                  if (!b.needs_gradient()) return gradients;
+                  if (a.needs_gradient) gradients[0] = sum_to(a.shape, in_fp32(op, gradient, b.value()));
+                  if (!b.needs_gradient) return gradients;
                   const Tensor slope =
                       op == Binary::multiply
                           ? a.value()
                           : negated(in_fp32(op, in_fp32(op, a.value(), b.value()), b.value()));
-                  gradients[1] = sum_to(b.shape(), in_fp32(Binary::multiply, gradient, slope));
+                  gradients[1] = sum_to(b.shape, in_fp32(Binary::multiply, gradient, slope));
                   return gradients;
                 });
 }

@@ -28,11 +28,13 @@ Var activated_linear(const Var& x, const kernels::Activation& activation, Parame
                      Parameter* bias) {
   kernels::Activated input{x.value(), activation};
   const Shape shape = input.shape();
-  require(x.defined() && weight.shape().rank() == 2 && shape.rank() >= 1 && shape[-1] == weight.shape()[1],
-          "linear: {} of shape {} cannot take an input of shape {}", weight.name(), weight.shape(), shape);
+  const Shape& matrix = weight.local_shape();
+  require(x.defined() && matrix.rank() == 2 && shape.rank() >= 1 && shape[-1] == matrix[1],
+          "linear: {} of shape {}{} cannot take an input of shape {}", weight.name(), matrix,
+          matrix == weight.shape() ? "" : " on this rank", shape);
   const std::shared_ptr<LayerPlan> layer = PrecisionPlan::layer_for(weight);
-  const Tensor out = Tensor::empty(shape.with(-1, weight.shape()[0]), autocast_dtype(), x.value().device());
-  const kernels::SummedOverRows saved = layer->forward(input, value_of(bias), out, is_recording());
+  const Tensor out = Tensor::empty(shape.with(-1, matrix[0]), autocast_dtype(), x.value().device());
+  const kernels::SummedOverRows saved = layer->forward(input, value_of(bias), out, saves_for_backward());
   if (!activation.op && !activation.gated) input.x = {};  // only an activation's gradient reads it
   const auto backward = [layer, bias, saved, input, shape, dtype = x.dtype(),
                          wanted = x.needs_gradient()](std::span<const Tensor> arrived) {

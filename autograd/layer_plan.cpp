@@ -1,5 +1,9 @@
 #include "autograd/layer_plan.h"
 
+#include <algorithm>
+
+#include "autograd/node.h"
+#include "autograd/parameter_home.h"
 #include "autograd/pass.h"
 #include "core/check.h"
 #include "kernels/gemm.h"
@@ -24,7 +28,7 @@ LayerPlan::LayerPlan(Parameter& weight, const Recipe& recipe, DType compute, con
       operand->spec.format.validate();
       if (operand->spec.format.tensor_scale == TensorScale::delayed) {
         operand->scale_entry = std::ssize(delayed);
-        delayed.push_back({operand->spec.format, role == "gradient"});
+        delayed.push_back({operand->name, operand->spec.format, role == "gradient"});
       }
       if (uses.alike()) break;
     }
@@ -38,8 +42,11 @@ LayerPlan::LayerPlan(Parameter& weight, const Recipe& recipe, DType compute, con
 kernels::SummedOverRows LayerPlan::forward(const kernels::Activated& x, const Tensor& bias, const Tensor& out,
                                            bool saves) {
   kernels::Orientations input = quantize(x, input_, {.first = true, .second = saves});
-  kernels::gemm(input.over_columns, weights(out.columns(), saves).over_columns, out,
-                {.transpose_b = true, .bias = bias});
+  const Communicator* others = ranks_along(Split::Along::inputs);
+  kernels::gemm(input.over_columns, weights(out.columns(), {.first = true, .second = false}).over_columns,
+                out,
+                {.transpose_b = true, .bias = others == nullptr || others->rank() == 0 ? bias : Tensor()});
+  if (others != nullptr) others->sum(out);
   return std::move(input.over_rows);
 }
 
@@ -47,30 +54,54 @@ void LayerPlan::backward(const Tensor& gradient, const kernels::SummedOverRows& 
                          const Tensor& input_gradient) {
   const auto [over_columns, over_rows] =
       quantize({gradient}, gradient_, {.first = input_gradient.defined(), .second = true});
+  Pending beside_the_last_gemm;
   if (input_gradient.defined()) {
-    const kernels::SummedOverRows& weight = weights(gradient.columns(), true).over_rows;
+    const kernels::SummedOverRows weight =
+        weights(gradient.columns(), {.first = false, .second = true}).over_rows;
     kernels::gemm(over_columns, weight.matrix, input_gradient, {.transpose_b = weight.transposed});
+    if (const Communicator* others = ranks_along(Split::Along::outputs))
+      beside_the_last_gemm = others->sum(input_gradient);
   }
-  const Tensor& total = weight_.gradient();
   kernels::gemm(
       over_rows.matrix, saved_input.matrix,
-      gradient.columns() == total.rows() ? total : weight_.padded_.gradient,
+      leading(ParameterHome::of(weight_).gradient(), weight_.local_shape().with(0, gradient.columns())),
       {.transpose_a = !over_rows.transposed, .transpose_b = saved_input.transposed, .accumulate = true});
 }
 
 int64_t LayerPlan::padded_outputs() const {
-  const Tensor& padded = weight_.padded_.value;
-  // A plan without a table belongs to no engine, and so its weight may have no padded gradient.
-  return table_ != nullptr && padded.defined() ? padded.rows() : weight_.shape()[0];
+  return weight_.local_shape()[0] + ParameterHome::of(weight_).spare_rows();
 }
 
 void LayerPlan::forget_weights() { quantized_weights_ = {}; }
+
+std::optional<kernels::Reading> LayerPlan::reading_by_slices() const {
+  const auto& [spec, name, entry] = weights_.first;
+  const bool unpadded = std::ranges::all_of(
+      weight_.local_shape(), [](int64_t size) { return size % QuantizedTensor::kRowPadding == 0; });
+  if (!weights_.alike() || entry < 0 || !table_->multiplier(entry).defined() || !unpadded ||
+      spec.rounding != Rounding::nearest_even || spec.format.element.bits != 8 ||
+      spec.format.block_scale != BlockScale::none) {
+    return {};
+  }
+  return kernels::Reading{spec.format,
+                          {.non_finite = table_->non_finite(),
+                           .multiplier = table_->multiplier(entry),
+                           .observed_amax = table_->observed(entry)}};
+}
+
+const Communicator* LayerPlan::ranks_along(Split::Along side) const {
+  return weight_.split() && weight_.split()->along == side ? ParameterHome::of(weight_).split_over()
+                                                           : nullptr;
+}
 
 kernels::Reading LayerPlan::reading_of(const Operand& operand, const Shape& shape, bool batched) const {
   const Pass& pass = current_pass();
   kernels::QuantizeOptions options{.rounding = operand.spec.rounding};
   if (options.rounding == Rounding::stochastic) {
-    options.noise = pass.noise_for(shape, operand.name);
+    // The parts of a split layer would otherwise all round with the same draws.
+    const Communicator* others = ParameterHome::of(weight_).split_over();
+    options.noise = pass.noise_for(
+        shape, others == nullptr ? operand.name : fmt::format("{}/{}", operand.name, others->rank()));
     if (!batched) options.noise.first = 0;
   }
   if (table_ != nullptr) options.non_finite = table_->non_finite();
@@ -90,12 +121,20 @@ kernels::Orientations LayerPlan::quantize(const kernels::Activated& x, const Use
   return kernels::quantize_both(x, wanted.first ? &first : nullptr, wanted.second ? second : nullptr);
 }
 
-const kernels::Orientations& LayerPlan::weights(int64_t outputs, bool for_backward) {
+kernels::Orientations LayerPlan::weights(int64_t outputs, Wanted wanted) {
+  ParameterHome& home = ParameterHome::of(weight_);
+  const auto quantized = [&](bool first, bool second) {
+    return quantize({leading(home.value(compute_), weight_.local_shape().with(0, outputs))}, weights_,
+                    {first, second, false});
+  };
+  if (home.is_passing()) {
+    const QuantizedTensor codes = table_ != nullptr ? home.codes() : QuantizedTensor();
+    if (!codes.defined()) return quantized(wanted.first, wanted.second);
+    return {codes, wanted.second ? kernels::as_summed_over_rows(codes) : kernels::SummedOverRows()};
+  }
   if (quantized_weights_.over_columns.rows != outputs ||
-      (for_backward && !quantized_weights_.over_rows.matrix.defined())) {
-    const Tensor value = outputs == weight_.shape()[0] ? weight_.value_as(compute_) : weight_.padded_.value;
-    quantized_weights_ =
-        quantize({value}, weights_, {.first = true, .second = for_backward, .batched = false});
+      (wanted.second && !quantized_weights_.over_rows.matrix.defined())) {
+    quantized_weights_ = quantized(true, wanted.second || is_recording());
   }
   return quantized_weights_;
 }

@@ -5,6 +5,7 @@
 #include "autograd/parameter.h"
 #include "autograd/precision.h"
 #include "autograd/scale_table.h"
+#include "core/communicator.h"
 #include "core/quantized_tensor.h"
 
 namespace mantissa {
@@ -27,6 +28,8 @@ class LayerPlan {
   int64_t padded_outputs() const;
   // The quantised weights serve every pass of a step, and are void after it.
   void forget_weights();
+  // Set if quantising any slices of the weight in this way gives the codes, and the bytes, of the whole.
+  std::optional<kernels::Reading> reading_by_slices() const;
 
  private:
   struct Operand {
@@ -48,7 +51,9 @@ class LayerPlan {
 
   kernels::Reading reading_of(const Operand& operand, const Shape& shape, bool batched) const;
   kernels::Orientations quantize(const kernels::Activated& x, const Uses& uses, Wanted wanted) const;
-  const kernels::Orientations& weights(int64_t outputs, bool for_backward);
+  kernels::Orientations weights(int64_t outputs, Wanted wanted);
+  // The ranks whose partial results make up that of a GEMM which sums over this side of the weight, if any.
+  const Communicator* ranks_along(Split::Along side) const;
 
   Parameter& weight_;
   DType compute_;

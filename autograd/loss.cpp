@@ -136,6 +136,8 @@ Loss cross_entropy(const Var& logits, const Tensor& targets) {
 Loss cross_entropy(const Logits& logits, const Tensor& targets) {
   check_targets(logits.hidden.shape(), targets);
   require(logits.head != nullptr && logits.head->shape().rank() == 2, "the logits have no head");
+  require(logits.head->local_shape() == logits.head->shape(), "the head {} cannot be split over the ranks",
+          logits.head->name());
   const auto head = std::make_shared<ChunkedHead>(logits, targets);
   const auto backward = [head](std::span<const Tensor> arrived) {
     return std::vector{head->backward(arrived[0])};

@@ -1,6 +1,6 @@
+#include "autograd/node.h"
 #include "autograd/ops.h"
 #include "autograd/precision_plan.h"
-#include "autograd/tape.h"
 #include "kernels/backend.h"
 #include "kernels/gemm.h"
 
@@ -37,13 +37,13 @@ Var matmul(const Var& a, const Var& b) {
           "matmul: cannot multiply {} by {}", left, right);
   const Products multiply{right.product(0, right.rank() - 2), PrecisionPlan::fallback_format()};
   return record("matmul", multiply(a.value(), b.value(), left.with(-1, right[-1]), autocast_dtype(), {}),
-                {a, b}, [multiply, a, b](const Tensor& gradient) {
+                {a, b}, [multiply, a = SavedInput(a), b = SavedInput(b)](const Tensor& gradient) {
                   std::vector<Tensor> gradients(2);
-                  if (a.needs_gradient()) {
-                    gradients[0] = multiply(gradient, b.value(), a.shape(), a.dtype(), {.transpose_b = true});
+                  if (a.needs_gradient) {
+                    gradients[0] = multiply(gradient, b.value(), a.shape, a.dtype, {.transpose_b = true});
                   }
-                  if (b.needs_gradient()) {
-                    gradients[1] = multiply(a.value(), gradient, b.shape(), b.dtype(), {.transpose_a = true});
+                  if (b.needs_gradient) {
+                    gradients[1] = multiply(a.value(), gradient, b.shape, b.dtype, {.transpose_a = true});
                   }
                   return gradients;
                 });

@@ -41,6 +41,37 @@ struct Node {
   std::vector<std::shared_ptr<GradientSlot>> inputs;  // null for constants
   std::vector<std::shared_ptr<GradientSlot>> results;
   ManyBackward backward;
+  // Set instead on the node after a recomputed stretch. It gives the nodes before it their `backward`.
+  std::function<void(std::span<Node>)> restore{};
+};
+
+struct Recording {
+  enum class Mode : uint8_t { plain, forgetting, replaying };
+
+  std::vector<Node> nodes;
+  Mode mode = Mode::plain;
+};
+
+// The open tape's, or null.
+Recording* open_recording();
+// False too while the ops are to be run again before backward.
+bool saves_for_backward();
+
+// An op's input, for its backward. A parameter is fetched again then, so that its gathered value need not be
+// kept.
+class SavedInput {
+ public:
+  explicit SavedInput(const Var& var);
+
+  Tensor value() const { return parameter_ != nullptr ? parameter_->value() : value_; }
+
+  Shape shape;
+  DType dtype;
+  bool needs_gradient;
+
+ private:
+  const Parameter* parameter_;
+  Tensor value_;
 };
 
 std::vector<Var> record_many(Op op, std::vector<Tensor> results, const std::vector<Var>& inputs,
@@ -53,7 +84,17 @@ class NoTape : Pinned {
   ~NoTape();
 
  private:
-  std::vector<Node>* outer_;
+  Recording* outer_;
+};
+
+// Undoes any `NoGrad`.
+class WithGrad : Pinned {
+ public:
+  WithGrad();
+  ~WithGrad();
+
+ private:
+  bool outer_;
 };
 
 // Whether a tape is in scope, even under `NoGrad`. That is what "training" means to dropout.

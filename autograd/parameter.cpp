@@ -1,12 +1,31 @@
 #include "autograd/parameter.h"
 
+#include <algorithm>
 #include <utility>
+
 #include "autograd/node.h"
+#include "autograd/parameter_home.h"
 #include "kernels/backend.h"
 #include "kernels/elementwise.h"
 #include "kernels/random.h"
 
 namespace mantissa {
+namespace {
+
+void complete(Split& split, const std::string& name, const Shape& shape) {
+  require(split.axis() < shape.rank(), "{} of shape {} cannot be split along that axis", name, shape);
+  if (split.sections.empty()) split.sections = {shape[split.axis()]};
+  int64_t rest = shape[split.axis()];
+  for (const int64_t section : split.sections) {
+    require(split.heads >= 0 && section > 0 && section <= rest &&
+                section % std::max<int64_t>(split.heads, 1) == 0,
+            "{} of shape {} has no section of {} with {} heads", name, shape, section, split.heads);
+    rest -= section;
+  }
+  require(rest == 0, "the sections of {} leave out {} of its {}", name, rest, shape[split.axis()]);
+}
+
+}  // namespace
 
 Initializer normal(float deviation) {
   return
@@ -35,62 +54,36 @@ std::string ParameterOwner::claim_name(std::string_view child) {
 }
 
 Parameter::Parameter(ParameterOwner* owner, std::string_view name, const Shape& shape,
-                     Initializer initializer, Coverage coverage)
-    : shape_(shape), initializer_(std::move(initializer)), coverage_(coverage) {
+                     Initializer initializer, Coverage coverage, std::optional<Split> split)
+    : shape_(shape),
+      local_shape_(shape),
+      initializer_(std::move(initializer)),
+      coverage_(coverage),
+      split_(std::move(split)) {
   require(owner != nullptr && initializer_, "the parameter {} needs a module and an initializer", name);
   name_ = owner->claim_name(name);
   require(shape.elements() > 0, "the parameter {} has the empty shape {}", name_, shape);
+  if (split_) complete(*split_, name_, shape);
   for (; owner != nullptr; owner = owner->parent_) owner->parameters_.push_back(this);
 }
 
-const Tensor& Parameter::value() const {
-  require(has_value(), "{} has no values yet; give its module to an Engine, or call initialize() on it",
-          name_);
-  return master_;
+Tensor Parameter::value_as(DType dtype) const {
+  return leading(ParameterHome::of(*this).value(dtype), local_shape_);
 }
 
-Tensor Parameter::value_as(DType dtype) const {
-  return rounded_.defined() && rounded_.dtype() == dtype ? rounded_ : kernels::converted(value(), dtype);
-}
+Tensor Parameter::gathered() const { return ParameterHome::of(*this).gathered(); }
 
 void Parameter::assign(const Initializer& values, uint64_t seed) {
   require(values != nullptr, "{}: there are no values to assign", name_);
-  if (!has_value()) {
-    initializer_ = values;
-    return;
-  }
-  fill_from(values, seed);
-  if (rounded_.defined()) kernels::convert(master_, rounded_);
+  if (has_value()) return home_->assign(values, RandomStream::named(seed, name_));
+  initializer_ = values;
 }
 
-const Tensor& Parameter::gradient() {
-  require(!gradient_in_flight_,
-          "the gradient of {} is already being summed over the ranks; an op must take a parameter as one of "
-          "its inputs",
-          name_);
-  if (!gradient_.defined()) gradient_ = Tensor::zeros(shape_, DType::fp32, value().device());
-  return gradient_;
-}
+Tensor Parameter::gradient() { return leading(ParameterHome::of(*this).gradient(), local_shape_); }
 
-Parameter::operator Var() { return is_recording() ? GradientSlot::attach(value(), this) : Var(value()); }
-
-void Parameter::move_to(const Tensor& master, const Tensor& rounded, uint64_t seed) {
-  if (has_value()) master.copy_from(master_);
-  master_ = master;
-  rounded_ = rounded;
-  gradient_ = {};
-  gradient_in_flight_ = false;
-  padded_ = {};
-  // The initializer is dropped once used, since it may hold a file open or a copy of the weights.
-  if (initializer_) fill_from(std::exchange(initializer_, nullptr), seed);
-  if (rounded_.defined()) kernels::convert(master_, rounded_);
-}
-
-void Parameter::fill_from(const Initializer& values, uint64_t seed) const {
-  // Always on the CPU, so that every device starts from the same bits.
-  const Tensor filled = master_.device() == Device::cpu ? master_ : Tensor::empty(shape_);
-  values(filled.flat(), {RandomStream::named(seed, name_)});
-  if (filled.device() != master_.device()) master_.copy_from(filled);
+Parameter::operator Var() {
+  require(local_shape_ == shape_, "{} is split over the ranks, so only its linear layer can use it", name_);
+  return is_recording() ? GradientSlot::attach(value(), this) : Var(value());
 }
 
 }  // namespace mantissa

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include <memory>
 #include "autograd/var.h"
 #include "core/philox.h"
 #include "core/pinned.h"
@@ -20,6 +22,24 @@ Initializer constant(float value);
 Initializer copy_of(Tensor values);
 
 class Parameter;
+class ParameterHome;
+
+// How tensor parallelism cuts a linear layer. One that is cut along its outputs gives each rank some of the
+// features. Those may pass through ops that keep features apart, and must end in a layer that is cut alike
+// along its inputs.
+struct Split {
+  enum class Along : uint8_t { outputs, inputs };
+
+  Along along = Along::outputs;
+  // The heads in each section, which ranks get whole and in equal numbers; with 0, the cuts may fall
+  // anywhere.
+  int64_t heads = 0;
+  // The sizes of fused parts, such as queries, keys and values, each of which is cut. By default there is
+  // one.
+  std::vector<int64_t> sections{};
+
+  int axis() const { return along == Along::outputs ? 0 : 1; }
+};
 
 // A node in the tree of names, which knows every parameter below it. Derive from `Module`, not from this.
 class ParameterOwner : Pinned {
@@ -53,47 +73,42 @@ class Parameter : Pinned {
   enum class Coverage : uint8_t { fallback, recipe };
 
   Parameter(ParameterOwner* owner, std::string_view name, const Shape& shape, Initializer initializer,
-            Coverage coverage = Coverage::fallback);
+            Coverage coverage = Coverage::fallback, std::optional<Split> split = {});
 
   const std::string& name() const { return name_; }
   const Shape& shape() const { return shape_; }
   Coverage coverage() const { return coverage_; }
+  const std::optional<Split>& split() const { return split_; }
+  // Of the part that this rank computes with, and so of the value and the gradient. Only tensor parallelism
+  // makes it smaller.
+  const Shape& local_shape() const { return local_shape_; }
 
-  bool has_value() const { return master_.defined(); }
-  // The FP32 master. Change it only with `assign`, which keeps the rounded copy in step.
-  const Tensor& value() const;
+  bool has_value() const { return home_ != nullptr; }
+  // The FP32 master. Change it only with `assign`, which keeps the rounded copy in step. If it is sharded,
+  // only a loss function can ask for it.
+  Tensor value() const { return value_as(DType::fp32); }
   // The master rounded to `dtype`.
   Tensor value_as(DType dtype) const;
+  // The whole master, in any layout. If it is sharded or split, all ranks must call this, and `assign` too.
+  Tensor gathered() const;
   // Replaces the values, or the starting values if there are none yet.
   void assign(const Initializer& values, uint64_t seed = 1);
 
   // The FP32 sum of the gradients so far. Inside an `Engine` it bears the loss scale.
-  const Tensor& gradient();
+  Tensor gradient();
 
   // For use in any op.
   operator Var();
 
  private:
-  friend class FlatParameters;
-  friend class LayerPlan;
-  friend class Module;
-
-  // Writes the values, or else the starting values, to `master`, and lives there from then on.
-  void move_to(const Tensor& master, const Tensor& rounded, uint64_t seed);
-  void fill_from(const Initializer& values, uint64_t seed) const;
+  friend class ParameterHome;
 
   std::string name_;
-  Shape shape_;
+  Shape shape_, local_shape_;
   Initializer initializer_;
   Coverage coverage_;
-  Tensor master_;
-  Tensor rounded_;
-  Tensor gradient_;
-  bool gradient_in_flight_ = false;  // being summed over the ranks
-  // The value in the compute dtype and the gradient, each with rows of zeros after it, if it has such rows.
-  struct {
-    Tensor value, gradient;
-  } padded_;
+  std::optional<Split> split_;
+  std::shared_ptr<ParameterHome> home_;
 };
 
 }  // namespace mantissa

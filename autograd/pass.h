@@ -25,6 +25,9 @@ struct Pass {
   bool keeps_maxima = false;  // for delayed scales; evaluation must leave no trace
   int64_t dropouts = 0;       // so far, which tells their masks apart
 
+  bool recomputes = false;
+  int64_t recomputable_stretches = 0;  // so far
+
   // If set, it receives the description of the first tensor that is not finite. This is slow.
   std::string* first_non_finite = nullptr;
   // If set, the next backward calls it for each parameter on its tape, once no op is left to add to its

@@ -85,6 +85,10 @@ void PrecisionPlan::forget_weights() {
   for (const auto& [weight, layer] : layers_) layer->forget_weights();
 }
 
+std::optional<kernels::Reading> PrecisionPlan::reading_by_slices(const Parameter& weight) const {
+  return layers_.contains(&weight) ? layers_.at(&weight)->reading_by_slices() : std::nullopt;
+}
+
 std::vector<std::string> PrecisionPlan::describe() const {
   const auto line = [&](std::string_view name, const GemmSpec& gemm) {
     const std::string operands = gemm.left == gemm.right

@@ -19,6 +19,7 @@ class PrecisionPlan : Pinned {
   const Precision& precision() const { return precision_; }
   ScaleTable& scales() { return scales_; }
   void forget_weights();
+  std::optional<kernels::Reading> reading_by_slices(const Parameter& weight) const;
 
   // Each GEMM's operands and how this device multiplies them, a line each.
   std::vector<std::string> describe() const;

@@ -10,6 +10,7 @@ ScaleTable::ScaleTable(const std::vector<Entry>& entries, Device device)
   std::vector<float> targets;
   std::vector<int32_t> is_gradient;
   for (const Entry& entry : entries) {
+    names_.push_back(entry.name);
     targets.push_back(tensor_target(entry.format));
     is_gradient.push_back(entry.is_gradient ? 1 : 0);
   }

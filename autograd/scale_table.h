@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include <string>
 #include "core/quant_spec.h"
 #include "kernels/quantize.h"
 
@@ -14,6 +15,7 @@ class ScaleTable {
   static constexpr int64_t kHistorySteps = 1024;
 
   struct Entry {
+    std::string name;
     QuantSpec format;
     bool is_gradient;
   };
@@ -32,7 +34,15 @@ class ScaleTable {
   // `loss_scales` holds the loss scale of the observations, then that of the next step.
   void commit(const Tensor& loss_scales);
 
+  // What a checkpoint holds.
+  const std::vector<std::string>& names() const { return names_; }
+  const Tensor& history() const { return scales_.history; }
+  const Tensor& multipliers() const { return scales_.multipliers; }
+  int64_t commits() const { return commits_; }
+  void set_commits(int64_t commits) { commits_ = commits; }
+
  private:
+  std::vector<std::string> names_;
   Tensor signals_;
   kernels::DelayedScales scales_;
   int64_t commits_ = 0;

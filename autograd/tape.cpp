@@ -1,9 +1,9 @@
 #include "autograd/tape.h"
 
 #include <algorithm>
-
 #include <unordered_set>
 #include <utility>
+
 #include "autograd/node.h"
 #include "autograd/pass.h"
 #include "kernels/backend.h"
@@ -11,7 +11,7 @@
 namespace mantissa {
 namespace {
 
-thread_local std::vector<Node>* open_tape = nullptr;
+thread_local Recording* open_tape = nullptr;
 thread_local bool gradients_off = false;
 thread_local DType compute_dtype = DType::fp32;
 
@@ -55,25 +55,28 @@ std::string Op::describe() const {
   return parameter == nullptr ? name : fmt::format("{} {}", name, parameter->name());
 }
 
-Tape::Tape() : outer_(std::exchange(open_tape, &nodes_)) {}
+Tape::Tape()
+    : recording_(std::make_unique<Recording>()), outer_(std::exchange(open_tape, recording_.get())) {}
 Tape::~Tape() { open_tape = outer_; }
 
 void Tape::backward(const Var& result, const Tensor& seed) {
   require(result.needs_gradient(),
           "backward: the result depends on no parameter or leaf; was it computed under NoGrad or before the "
           "tape?");
+  std::vector<Node>& nodes = recording_->nodes;
   const auto& slot = GradientSlot::of(result);
-  require(slot->parameter != nullptr || !nodes_.empty(), "backward: the tape is empty; it runs only once");
+  require(slot->parameter != nullptr || !nodes.empty(), "backward: the tape is empty; it runs only once");
   require(seed.defined() || result.value().elements() == 1, "backward: a result of shape {} needs a seed",
           result.shape());
   slot->add((seed.defined() ? seed : Tensor::scalar(1, result.value().device())).reshape(result.shape()));
   const NoGrad no_second_derivatives;
   const auto announce = std::exchange(current_pass().gradient_is_complete, nullptr);
-  const auto completed = announce ? first_uses(nodes_) : std::vector<std::vector<const Parameter*>>();
-  for (; !nodes_.empty(); nodes_.pop_back()) {
-    run_backward(nodes_.back());
+  const auto completed = announce ? first_uses(nodes) : std::vector<std::vector<const Parameter*>>();
+  for (; !nodes.empty(); nodes.pop_back()) {
+    if (nodes.back().restore) nodes.back().restore(std::span(nodes).first(nodes.size() - 1));
+    run_backward(nodes.back());
     if (!announce) continue;
-    for (const Parameter* parameter : completed[nodes_.size() - 1]) announce(*parameter);
+    for (const Parameter* parameter : completed[nodes.size() - 1]) announce(*parameter);
   }
 }
 
@@ -82,6 +85,9 @@ NoTape::~NoTape() { open_tape = outer_; }
 
 NoGrad::NoGrad() : outer_(std::exchange(gradients_off, true)) {}
 NoGrad::~NoGrad() { gradients_off = outer_; }
+
+WithGrad::WithGrad() : outer_(std::exchange(gradients_off, false)) {}
+WithGrad::~WithGrad() { gradients_off = outer_; }
 
 Autocast::Autocast(DType dtype) : outer_(compute_dtype) {
   require(is_floating(dtype), "autocast: {} is not a floating dtype", dtype);
@@ -92,6 +98,8 @@ Autocast::~Autocast() { compute_dtype = outer_; }
 DType autocast_dtype() { return compute_dtype; }
 bool is_training() { return open_tape != nullptr; }
 bool is_recording() { return is_training() && !gradients_off; }
+Recording* open_recording() { return open_tape; }
+bool saves_for_backward() { return is_recording() && open_tape->mode != Recording::Mode::forgetting; }
 
 std::vector<Var> record_many(Op op, std::vector<Tensor> results, const std::vector<Var>& inputs,
                              ManyBackward backward) {
@@ -99,14 +107,16 @@ std::vector<Var> record_many(Op op, std::vector<Tensor> results, const std::vect
   if (!is_recording() || (op.parameter == nullptr && std::ranges::none_of(inputs, &Var::needs_gradient))) {
     return {results.begin(), results.end()};
   }
-  Node node{.op = std::move(op), .autocast = compute_dtype, .backward = std::move(backward)};
+  Node node{.op = std::move(op),
+            .autocast = compute_dtype,
+            .backward = saves_for_backward() ? std::move(backward) : nullptr};
   for (const Var& input : inputs) node.inputs.push_back(GradientSlot::of(input));
   std::vector<Var> vars;
   for (Tensor& result : results) {
     vars.push_back(GradientSlot::attach(std::move(result)));
     node.results.push_back(GradientSlot::of(vars.back()));
   }
-  open_tape->push_back(std::move(node));
+  open_tape->nodes.push_back(std::move(node));
   return vars;
 }
 

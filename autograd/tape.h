@@ -4,12 +4,13 @@
 #include <string_view>
 #include <vector>
 
+#include <memory>
 #include "autograd/var.h"
 #include "core/pinned.h"
 
 namespace mantissa {
 
-struct Node;
+struct Recording;
 
 // While a tape is in scope, this thread's ops note on it how to find their gradients. Without one they
 // save nothing. `Engine::step` opens its own.
@@ -23,8 +24,8 @@ class Tape : Pinned {
   void backward(const Var& result, const Tensor& seed = {});
 
  private:
-  std::vector<Node> nodes_;
-  std::vector<Node>* outer_;
+  std::unique_ptr<Recording> recording_;
+  Recording* outer_;
 };
 
 // Ops in this scope record nothing, so their results are constants.

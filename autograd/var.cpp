@@ -23,7 +23,7 @@ Var GradientSlot::attach(Tensor value, Parameter* parameter) {
 
 void GradientSlot::add(Tensor contribution) {
   if (parameter != nullptr) {
-    const Tensor& total = parameter->gradient();
+    const Tensor total = parameter->gradient();
     kernels::binary(kernels::Binary::add, total, contribution, total);
   } else if (!gradient.defined()) {
     gradient =
@@ -34,5 +34,12 @@ void GradientSlot::add(Tensor contribution) {
     gradient = std::move(total);
   }
 }
+
+SavedInput::SavedInput(const Var& var)
+    : shape(var.shape()),
+      dtype(var.dtype()),
+      needs_gradient(var.needs_gradient()),
+      parameter_(needs_gradient ? GradientSlot::of(var)->parameter : nullptr),
+      value_(parameter_ != nullptr ? Tensor() : var.value()) {}
 
 }  // namespace mantissa

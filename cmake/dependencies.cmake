@@ -15,3 +15,10 @@ find_library(ONEDNN_LIBRARY dnnl REQUIRED)
 add_library(Mantissa::onednn UNKNOWN IMPORTED)
 set_target_properties(Mantissa::onednn PROPERTIES
   IMPORTED_LOCATION "${ONEDNN_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${ONEDNN_INCLUDE_DIR}")
+
+# Debian's xxHash has no CMake package.
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+add_library(Mantissa::xxhash UNKNOWN IMPORTED)
+set_target_properties(Mantissa::xxhash PROPERTIES
+  IMPORTED_LOCATION "${XXHASH_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${XXHASH_INCLUDE_DIR}")

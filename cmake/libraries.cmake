@@ -1,17 +1,26 @@
 # The library is `mantissa_common` with one of three backends for Device::cuda: the real one, none, or the tests'
 # emulated one. So everything else is compiled once.
 
+add_library(mantissa_protos STATIC parallel/checkpoint/manifest.proto recipes/proto/event.proto recipes/proto/train_config.proto)
+protobuf_generate(TARGET mantissa_protos PROTOC_OUT_DIR "${PROJECT_BINARY_DIR}/generated")
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/generated")
+target_include_directories(mantissa_protos SYSTEM PUBLIC "${PROJECT_BINARY_DIR}/generated")
+target_link_libraries(mantissa_protos PUBLIC protobuf::libprotobuf)
+
 file(GLOB common_sources CONFIGURE_DEPENDS
-  core/*.cpp kernels/*.cpp kernels/cpu/*.cpp autograd/*.cpp nn/*.cpp optim/*.cpp parallel/*.cpp recipes/data/*.cpp)
+  core/*.cpp kernels/*.cpp kernels/cpu/*.cpp autograd/*.cpp nn/*.cpp optim/*.cpp parallel/*.cpp parallel/checkpoint/*.cpp
+  recipes/data/*.cpp recipes/estimates/*.cpp
+  kernels/cuda/gemm_route.cpp)  # which `plan` asks on any machine
 add_library(mantissa_common OBJECT ${common_sources})
-target_link_libraries(mantissa_common PUBLIC mantissa_internal Mantissa::onednn MPI::MPI_C OpenMP::OpenMP_CXX ZLIB::ZLIB)
+target_link_libraries(mantissa_common PUBLIC
+  mantissa_internal mantissa_protos Mantissa::onednn Mantissa::xxhash MPI::MPI_C OpenMP::OpenMP_CXX ZLIB::ZLIB)
 
 add_library(mantissa_absent_cuda OBJECT EXCLUDE_FROM_ALL parallel/cuda/absent.cpp)
 target_link_libraries(mantissa_absent_cuda PRIVATE mantissa_internal)
 
 if(MANTISSA_HAS_CUDA)
   file(GLOB host_sources CONFIGURE_DEPENDS core/cuda/*.cpp kernels/cuda/*.cpp parallel/cuda/*.cpp)
-  list(FILTER host_sources EXCLUDE REGEX "/(absent|open_library)\\.cpp$")
+  list(FILTER host_sources EXCLUDE REGEX "/(absent|gemm_route|open_library)\\.cpp$")
   add_library(mantissa_cuda_host OBJECT ${host_sources})
   target_link_libraries(mantissa_cuda_host PRIVATE mantissa_internal mantissa_cuda_headers)
   # It runs once for each shape, and optimising cuDNN's frontend takes minutes.

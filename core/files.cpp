@@ -1,9 +1,11 @@
 #include "core/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
@@ -32,6 +34,7 @@ int open_as(const std::filesystem::path& path, File::Mode mode) {
             path);
     return open(path.c_str(), O_RDONLY | O_CLOEXEC);
   }
+  if (mode == File::Mode::append) return open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_APPEND, 0666);
   return open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | (mode == File::Mode::create ? O_EXCL : O_TRUNC),
               0666);
 }
@@ -88,8 +91,19 @@ void File::append(std::string_view bytes) {
   }
 }
 
+void File::truncate(int64_t size) {
+  if (ftruncate(descriptor_, size) != 0) fail_to("write");
+}
+
+void File::sync() {
+  if (fsync(descriptor_) != 0) fail_to("write");
+}
+
+bool File::try_lock() { return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
+
 void File::finish() {
-  if (fsync(descriptor_) != 0 || close(std::exchange(descriptor_, -1)) != 0) fail_to("write");
+  sync();
+  if (close(std::exchange(descriptor_, -1)) != 0) fail_to("write");
 }
 
 void File::fail_to(std::string_view action) const {
@@ -103,10 +117,13 @@ AtomicFile::~AtomicFile() { unlink(draft_.path().c_str()); }
 
 void AtomicFile::commit() {
   draft_.finish();
-  std::error_code error;
-  std::filesystem::rename(draft_.path(), path_, error);
-  require(!error, "cannot write {}: {}", path_, error.message());
-  sync_folder(std::filesystem::absolute(path_).parent_path());
+  rename_durably(draft_.path(), path_);
+}
+
+bool AtomicFile::is_draft(const std::filesystem::path& path) {
+  const std::string process = path.stem().extension();
+  return path.extension() == ".partial" && process.size() > 1 &&
+         process.find_first_not_of("0123456789", 1) == std::string::npos;
 }
 
 std::string read_file(const std::filesystem::path& path, int64_t limit) {
@@ -129,6 +146,29 @@ void make_folder(const std::filesystem::path& path) {
   std::error_code error;
   std::filesystem::create_directories(path, error);
   require(!error, "cannot create the folder {}: {}", path, error.message());
+}
+
+void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to) {
+  std::error_code error;
+  std::filesystem::rename(from, to, error);
+  require(!error, "cannot write {}: {}", to, error.message());
+  sync_folder(std::filesystem::absolute(to).parent_path());
+}
+
+void remove_path(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::remove_all(path, error);
+  require(!error, "cannot remove {}: {}", path, error.message());
+}
+
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder) {
+  std::error_code error;
+  const std::filesystem::directory_iterator listing(folder, error);
+  require(!error || error == std::errc::no_such_file_or_directory, "cannot read the folder {}: {}", folder,
+          error.message());
+  std::vector<std::filesystem::path> entries(begin(listing), end(listing));
+  std::ranges::sort(entries);
+  return entries;
 }
 
 }  // namespace mantissa

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include <vector>
 #include "core/pinned.h"
 
 namespace mantissa {
@@ -17,6 +18,7 @@ class File : Pinned {
     read,     // an existing regular file
     create,   // a new one; fails if the path exists
     replace,  // a new or emptied one
+    append,   // a new one, or the end of an existing one
     scratch,  // a nameless one in the folder `path`, gone when closed
   };
 
@@ -28,6 +30,11 @@ class File : Pinned {
   // Reads exactly `bytes`, or throws.
   void read(int64_t offset, int64_t bytes, void* destination) const;
   void append(std::string_view bytes);
+  void truncate(int64_t size);
+  void sync();
+  // False if another holds the lock, which ends with its file or its process. A file system without locks has
+  // no holder.
+  bool try_lock();
   // Makes the content durable and closes, which is where some file systems first report a full disk.
   void finish();
 
@@ -47,6 +54,9 @@ class AtomicFile : Pinned {
   void append(std::string_view bytes) { draft_.append(bytes); }
   void commit();
 
+  // Whether the path is named like the draft that a kill leaves behind.
+  static bool is_draft(const std::filesystem::path& path);
+
  private:
   std::filesystem::path path_;
   File draft_;
@@ -56,5 +66,10 @@ class AtomicFile : Pinned {
 std::string read_file(const std::filesystem::path& path, int64_t limit);
 void write_file(const std::filesystem::path& path, std::string_view content);
 void make_folder(const std::filesystem::path& path);
+void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to);
+// A file, a whole folder, or nothing.
+void remove_path(const std::filesystem::path& path);
+// In the order of their names; none if the folder does not exist.
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder);
 
 }  // namespace mantissa

@@ -1,6 +1,7 @@
 #include "kernels/quantize.h"
 
 #include "kernels/backend.h"
+#include "kernels/layout.h"
 #include "kernels/reduce.h"
 
 namespace mantissa::kernels {
@@ -76,6 +77,12 @@ Orientations quantize_both(const Activated& x, const Reading* over_columns, cons
         over_rows == over_columns ? out.over_columns : quantize(value, over_rows->spec, over_rows->options);
   }
   return out;
+}
+
+SummedOverRows as_summed_over_rows(const QuantizedTensor& matrix) {
+  if (!backend<QuantizeKernels>(matrix.codes.device()).fuses(matrix.spec)) return {matrix};
+  return {{matrix.spec, matrix.columns, matrix.rows, transpose(matrix.codes, 0, 1), {}, matrix.tensor_scale},
+          true};
 }
 
 Tensor dequantize(const QuantizedTensor& matrix, DType dtype) {

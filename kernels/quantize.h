@@ -46,6 +46,9 @@ struct Orientations {
 // codes that `quantize` gives. Either reading may be null, and both may be the same one.
 Orientations quantize_both(const Activated& x, const Reading* over_columns, const Reading* over_rows);
 
+// The same from codes that are there already: 8 bits each, in whole tiles of 32 by 32, with no block scales.
+SummedOverRows as_summed_over_rows(const QuantizedTensor& matrix);
+
 // The state of delayed scaling, with one entry or row for each scaled tensor.
 struct DelayedScales {
   Tensor observed;     // int32: the amax bits seen since the last commit

@@ -8,9 +8,12 @@ Linear::Linear(Module* parent, std::string_view name, int64_t inputs, int64_t ou
                const LinearOptions& options)
     : Module(parent, name),
       weight(this, "weight", {outputs, inputs},
-             normal(options.deviation.value_or(1 / std::sqrt(static_cast<float>(inputs)))),
-             options.coverage) {
-  if (options.bias) bias.emplace(this, "bias", Shape{outputs}, constant(0));
+             normal(options.deviation.value_or(1 / std::sqrt(static_cast<float>(inputs)))), options.coverage,
+             options.split) {
+  if (!options.bias) return;
+  const bool outputs_are_split = options.split && options.split->along == Split::Along::outputs;
+  bias.emplace(this, "bias", Shape{outputs}, constant(0), Parameter::Coverage::fallback,
+               outputs_are_split ? options.split : std::nullopt);
 }
 
 Embedding::Embedding(Module* parent, std::string_view name, int64_t entries, int64_t width,

@@ -11,6 +11,7 @@ struct LinearOptions {
   bool bias = true;
   std::optional<float> deviation{};  // of the starting weights; by default 1 / sqrt(inputs)
   Parameter::Coverage coverage = Parameter::Coverage::recipe;
+  std::optional<Split> split{};  // without one, tensor parallelism leaves the layer whole
 };
 
 class Linear : public Module {

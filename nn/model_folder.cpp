@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "autograd/parameter_home.h"
 #include "core/check.h"
 #include "kernels/elementwise.h"
 #include "kernels/layout.h"
@@ -129,10 +130,12 @@ void ModelFolder::load_into(Transformer& model) const {
   for (const auto& [parameter, source] : sources) parameter->assign(source);
 }
 
-void save_model(Transformer& model, const std::filesystem::path& folder, const SaveOptions& options) {
+void save_model(const Communicator& ranks, Transformer& model, const std::filesystem::path& folder,
+                const SaveOptions& options) {
   require(is_floating(options.dtype), "weights cannot be saved as {}", options.dtype);
   struct Source {
-    Tensor rows;
+    const Parameter* parameter;
+    int64_t first, rows;
     bool transposed;
   };
   std::vector<StoredTensor> tensors;
@@ -142,19 +145,34 @@ void save_model(Transformer& model, const std::filesystem::path& folder, const S
     for (const StoredPart& part : stored.parts) {
       const int64_t rows = part.shape[stored.transposed ? 1 : 0];
       tensors.push_back({part.name, stored_type_of(options.dtype), part.shape});
-      sources.push_back({stored.parameter->value().slice(first, rows), stored.transposed});
+      sources.push_back({stored.parameter, first, rows, stored.transposed});
       first += rows;
     }
   }
-  const std::string config = config_json(model.config(), options.dtype, options.extras.settings);
-  make_folder(folder);
-  write_weight_files(folder, tensors, options.max_file_bytes, [&](size_t index) {
-    const auto& [rows, transposed] = sources[index];
-    return kernels::converted(transposed ? kernels::transpose(rows, 0, 1) : rows, options.dtype)
-        .to(Device::cpu);
-  });
-  for (const auto& [name, content] : options.extras.files) write_file(folder / name, content);
-  write_file(folder / "config.json", config);  // last, so that a folder with a config is whole
+  if (ranks.rank() == 0) {
+    const std::string config = config_json(model.config(), options.dtype, options.extras.settings);
+    make_folder(folder);
+    // Tensors of one dtype are asked for in their order, which the other ranks follow.
+    write_weight_files(folder, tensors, options.max_file_bytes, [&](size_t index) {
+      const auto& [parameter, first, count, transposed] = sources[index];
+      const Tensor rows = parameter->gathered().slice(first, count);
+      return kernels::converted(transposed ? kernels::transpose(rows, 0, 1) : rows, options.dtype)
+          .to(Device::cpu);
+    });
+    for (const auto& [name, content] : options.extras.files) write_file(folder / name, content);
+    write_file(folder / "config.json", config);  // last, so that a folder with a config is whole
+  } else {
+    for (const Source& source : sources) source.parameter->gathered();
+  }
+  ranks.largest(0);
+}
+
+void save_model(Transformer& model, const std::filesystem::path& folder, const SaveOptions& options) {
+  for (const Parameter* parameter : model.parameters()) {
+    require(!ParameterHome::of(*parameter).is_spread(),
+            "the model is spread over the ranks, so all must call save_model(world, ...)");
+  }
+  save_model(*lone_rank(), model, folder, options);
 }
 
 }  // namespace mantissa

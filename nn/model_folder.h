@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/communicator.h"
 #include "nn/transformer.h"
 
 namespace mantissa {
@@ -47,7 +48,11 @@ struct SaveOptions {
   FolderExtras extras{};
 };
 
-// Writes a folder that `transformers` loads. Call it on one rank.
+// Writes a folder that `transformers` loads. All ranks call it; the first writes, and holds one matrix at a
+// time.
+void save_model(const Communicator& ranks, Transformer& model, const std::filesystem::path& folder,
+                const SaveOptions& options = {});
+// The same on one rank, for a model that is neither sharded nor split.
 void save_model(Transformer& model, const std::filesystem::path& folder, const SaveOptions& options = {});
 
 }  // namespace mantissa

@@ -1,5 +1,7 @@
 #include "nn/module.h"
 
+#include "autograd/parameter_home.h"
+
 namespace mantissa {
 
 int64_t Module::parameter_count() const {
@@ -10,8 +12,7 @@ int64_t Module::parameter_count() const {
 
 void Module::initialize(uint64_t seed, Device device) {
   for (Parameter* parameter : parameters()) {
-    if (!parameter->has_value())
-      parameter->move_to(Tensor::empty(parameter->shape(), DType::fp32, device), {}, seed);
+    if (!parameter->has_value()) ParameterHome::move_to_own_tensors(*parameter, seed, device);
   }
 }
 

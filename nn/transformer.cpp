@@ -5,6 +5,7 @@
 
 #include "autograd/activated_linear.h"
 #include "autograd/ops.h"
+#include "autograd/recompute.h"
 #include "core/check.h"
 #include "nn/rope_table.h"
 
@@ -24,14 +25,20 @@ NormOptions norm_of(const TransformerConfig& config) {
   return {config.is_llama() ? NormOptions::Kind::rms : NormOptions::Kind::layer, config.norm_epsilon};
 }
 
-LinearOptions into_branch(const TransformerConfig& config, bool llama_bias) {
-  return {.bias = !config.is_llama() || llama_bias, .deviation = kDeviation};
+LinearOptions into_branch(const TransformerConfig& config, bool llama_bias, Split split) {
+  return {.bias = !config.is_llama() || llama_bias, .deviation = kDeviation, .split = std::move(split)};
 }
 
 // Smaller, so that the stream's variance does not grow with the number of branches that add to it.
-LinearOptions out_of_branch(const TransformerConfig& config, bool llama_bias) {
+LinearOptions out_of_branch(const TransformerConfig& config, bool llama_bias, int64_t heads) {
   return {.bias = !config.is_llama() || llama_bias,
-          .deviation = kDeviation / std::sqrt(2 * static_cast<float>(config.layers))};
+          .deviation = kDeviation / std::sqrt(2 * static_cast<float>(config.layers)),
+          .split = Split{Split::Along::inputs, heads}};
+}
+
+// A key head stays with the queries that it serves.
+Split by_key_heads(const Heads& heads) {
+  return {.heads = heads.keys, .sections = {heads.query_columns(), heads.key_columns(), heads.key_columns()}};
 }
 
 kernels::Activation activation_of(const TransformerConfig& config) {
@@ -54,17 +61,21 @@ Block::Block(Module* parent, std::string_view name, const TransformerConfig& con
     : Module(parent, name),
       attention_norm(this, "attention_norm", checked(config).width, norm_of(config)),
       qkv(this, "qkv", config.width, config.attention_heads().columns(),
-          into_branch(config, config.attention_bias)),
+          into_branch(config, config.attention_bias, by_key_heads(config.attention_heads()))),
       attention_out(this, "attention_out", config.attention_heads().query_columns(), config.width,
-                    out_of_branch(config, config.attention_bias)),
+                    out_of_branch(config, config.attention_bias, config.attention_heads().keys)),
       mlp_norm(this, "mlp_norm", config.width, norm_of(config)),
       mlp_in(this, "mlp_in", config.width, (config.is_llama() ? 2 : 1) * config.hidden_width(),
-             into_branch(config, config.mlp_bias)),
-      mlp_out(this, "mlp_out", config.hidden_width(), config.width, out_of_branch(config, config.mlp_bias)),
+             into_branch(config, config.mlp_bias,
+                         {.sections = std::vector(config.is_llama() ? 2 : 1, config.hidden_width())})),
+      mlp_out(this, "mlp_out", config.hidden_width(), config.width,
+              out_of_branch(config, config.mlp_bias, 0)),
       config_(config) {}
 
 Residual Block::operator()(const Residual& x, const Tensor& turns) {
-  const Heads heads = config_.attention_heads();
+  const Heads all = config_.attention_heads();
+  const int64_t parts = all.columns() / qkv.weight.local_shape()[0];
+  const Heads heads{all.queries / parts, all.keys / parts, all.size};
   const Normed first = attention_norm.after_adding(x.stream, x.branch);
   Var projected = qkv(first.normed);
   if (config_.is_llama()) projected = rope(projected, heads, turns);
@@ -107,7 +118,8 @@ Logits Transformer::operator()(const Tensor& tokens) {
   Var embedded = token_embedding(tokens);
   if (position_embedding) embedded = embedded + (*position_embedding)(per_position);
   Residual x{dropout(embedded, config_.dropout)};
-  for (Block& block : blocks) x = block(x, config_.is_llama() ? per_position : Tensor());
+  const Tensor turns = config_.is_llama() ? per_position : Tensor();
+  for (Block& block : blocks) x = recomputable([&block, x, turns] { return block(x, turns); });
   return {final_norm->after_adding(x.stream, x.branch).normed,
           head ? &head->weight : &token_embedding.weight};
 }

@@ -75,10 +75,7 @@ void write_weight_files(const std::filesystem::path& folder, const std::vector<S
   }
   if (!single) write_file(folder / kIndexFile, to_text(index, 2) + "\n");
   // What an earlier save left in the other layout would be read in place of these.
-  const std::filesystem::path outdated = folder / (single ? kIndexFile : kSingleFile);
-  std::error_code error;
-  std::filesystem::remove(outdated, error);
-  require(!error, "cannot remove {}: {}", outdated, error.message());
+  remove_path(folder / (single ? kIndexFile : kSingleFile));
 }
 
 }  // namespace mantissa

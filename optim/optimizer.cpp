@@ -4,25 +4,26 @@
 
 #include "kernels/backend.h"
 #include "kernels/elementwise.h"
-#include "kernels/reduce.h"
 
 namespace mantissa {
 
-Optimizer::Optimizer(FlatParameters& parameters, OptimizerOptions options, const LossScaleOptions& loss_scale)
+Optimizer::Optimizer(const std::vector<FlatUnit>& units, OptimizerOptions options,
+                     const LossScaleOptions& loss_scale)
     : options_(std::move(options)),
       loss_scale_(loss_scale),
-      buffers_{.masters = parameters.masters(),
-               .gradients = parameters.gradients(),
-               .first_moments = kernels::empty_like(parameters.masters()),
-               .second_moments = kernels::empty_like(parameters.masters()),
-               .working = parameters.rounded(),
-               .decays = parameters.decay_mask()},
-      state_(Tensor::empty({sizeof(kernels::StepState) / sizeof(float)})) {
-  kernels::fill(buffers_.first_moments, 0);
-  kernels::fill(buffers_.second_moments, 0);
-  *state_.data<kernels::StepState>() = {.used_loss_scale = loss_scale.initial,
-                                        .loss_scale = loss_scale.initial};
-  state_ = state_.to(parameters.masters().device());
+      state_(Tensor::empty({sizeof(kernels::StepState) / sizeof(float)}, DType::fp32,
+                           units.at(0).masters.device())) {
+  for (const FlatUnit& unit : units) {
+    const auto zeros = [&] { return flat_zeros(unit.masters.elements(), DType::fp32, state_.device()); };
+    buffers_.push_back({unit.masters, unit.gradients, zeros(), zeros(), unit.rounded, unit.decay_mask()});
+  }
+  set_state({.used_loss_scale = loss_scale.initial, .loss_scale = loss_scale.initial});
+}
+
+void Optimizer::set_state(const kernels::StepState& state) {
+  const Tensor bytes = Tensor::empty(state_.shape());
+  *bytes.data<kernels::StepState>() = state;
+  state_.copy_from(bytes);
 }
 
 Tensor Optimizer::backward_seed(float assumed_count) const {
@@ -31,11 +32,10 @@ Tensor Optimizer::backward_seed(float assumed_count) const {
   return seed;
 }
 
-double Optimizer::update(int64_t step, const Tensor& loss_and_count, float assumed_count,
-                         const Tensor& non_finite) {
+double Optimizer::update(int64_t step, const kernels::StepEvidence& evidence, float assumed_count) {
   const double lr = options_.lr(step);
   require(std::isfinite(lr) && lr >= 0, "the learning rate of step {} is {}", step, lr);
-  kernels::decide_step(state_, {loss_and_count, kernels::sum_of_squares(buffers_.gradients), non_finite},
+  kernels::decide_step(state_, evidence,
                        {.clip = static_cast<float>(options_.clip),
                         .beta1 = options_.beta1,
                         .beta2 = options_.beta2,
@@ -43,8 +43,10 @@ double Optimizer::update(int64_t step, const Tensor& loss_and_count, float assum
                         .max_loss_scale = loss_scale_.max,
                         .growth_interval = loss_scale_.growth_interval,
                         .assumed_count = assumed_count});
-  kernels::adamw(buffers_, {lr, options_.beta1, options_.beta2, options_.epsilon, options_.weight_decay},
-                 state_);
+  for (const kernels::AdamWBuffers& unit : buffers_) {
+    kernels::adamw(unit, {lr, options_.beta1, options_.beta2, options_.epsilon, options_.weight_decay},
+                   state_);
+  }
   return lr;
 }
 

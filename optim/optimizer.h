@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/optimizer.h"
-#include "optim/flat_parameters.h"
+#include "optim/flat_unit.h"
 #include "optim/options.h"
 
 namespace mantissa {
@@ -10,10 +10,14 @@ namespace mantissa {
 // device.
 class Optimizer : Pinned {
  public:
-  Optimizer(FlatParameters& parameters, OptimizerOptions options, const LossScaleOptions& loss_scale);
+  // The units must have their gradients.
+  Optimizer(const std::vector<FlatUnit>& units, OptimizerOptions options, const LossScaleOptions& loss_scale);
 
   // The bytes of a `kernels::StepState`.
   const Tensor& state() const { return state_; }
+  void set_state(const kernels::StepState& state);
+  // For each unit.
+  const std::vector<kernels::AdamWBuffers>& buffers() const { return buffers_; }
   // The loss scale of the last step, then that of the next.
   Tensor loss_scales() const { return state_.slice(0, 2); }
 
@@ -21,13 +25,13 @@ class Optimizer : Pinned {
   // range; `update` corrects it to the true count.
   Tensor backward_seed(float assumed_count) const;
 
-  // The gradients, totals and flag are those of the whole batch. Returns the step's learning rate.
-  double update(int64_t step, const Tensor& loss_and_count, float assumed_count, const Tensor& non_finite);
+  // The gradients and the evidence are those of the whole batch. Returns the step's learning rate.
+  double update(int64_t step, const kernels::StepEvidence& evidence, float assumed_count);
 
  private:
   OptimizerOptions options_;
   LossScaleOptions loss_scale_;
-  kernels::AdamWBuffers buffers_;
+  std::vector<kernels::AdamWBuffers> buffers_;
   Tensor state_;
 };
 

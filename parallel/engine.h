@@ -8,10 +8,13 @@
 #include "nn/module.h"
 #include "optim/options.h"
 #include "parallel/batch.h"
+#include "parallel/layout.h"
 #include "parallel/step_report.h"
 #include "parallel/world.h"
 
 namespace mantissa {
+
+class Trainer;
 
 struct EngineOptions {
   Precision precision{};
@@ -22,8 +25,7 @@ struct EngineOptions {
   // Enough for the loss scale to fall from its cap to its floor.
   int64_t max_skips_in_a_row = 25;
   std::optional<Device> device{};  // by default a GPU, if there is one
-  // Under a launcher, the longest wait for a GPU, and so for the other ranks' share of a collective.
-  double timeout_seconds = 600;
+  Layout layout{};
 };
 
 // Runs the model on part of a batch. It is called once for each pass, and sometimes more, so it should have
@@ -48,6 +50,8 @@ class Engine : Pinned {
   // still running.
   StepReport step(const Batch& batch, const LossFunction& loss);
   int64_t steps() const;
+  // In the batches of all steps so far: where in its data a run stands.
+  int64_t samples() const;
   Device device() const;
 
   // The mean loss in the engine's precision, without dropout. It changes no bit of training.
@@ -58,8 +62,9 @@ class Engine : Pinned {
   std::vector<std::string> describe_gemms() const;
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  friend class Checkpoints;
+
+  std::unique_ptr<Trainer> trainer_;
 };
 
 }  // namespace mantissa

@@ -1,154 +1,218 @@
 #include "parallel/mpi_communicator.h"
 
-#include <mpi.h>
-
 #include <algorithm>
-#include <array>
+#include <chrono>
 #include <climits>
-#include <cstdlib>
-#include <cstring>
+#include <thread>
 
 #include "core/check.h"
+#include "core/host_device.h"
+#include "core/host_limits.h"
 #include "core/pinned.h"
 #include "kernels/elementwise.h"
+#include "parallel/mpi_job.h"
+#include "parallel/roll_call.h"
 
 namespace mantissa {
 namespace {
 
-void check(int status, std::string_view call) {
-  if (status == MPI_SUCCESS) return;
-  std::array<char, MPI_MAX_ERROR_STRING> reason{};
-  int length = 0;
-  MPI_Error_string(status, reason.data(), &length);
-  fail("{} failed: {}", call, std::string_view(reason.data(), length));
-}
+// Calls that are under way together. MPI's own waits have no deadline, so this one polls.
+class Requests {
+ public:
+  Requests() { require(!abandoned, "MPI was given up after an earlier failure"); }
 
-// MPI_Finalize waits for every rank, so a rank that has failed must not call it.
-void finalize_after_success(int exit_status, void* /*unused*/) {
-  int finalized = 0;
-  MPI_Finalized(&finalized);
-  if (exit_status == 0 && finalized == 0) MPI_Finalize();
-}
+  MPI_Request* add() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
 
-// Our own copy of the world, so that a user's MPI calls and error handler are left alone.
-MPI_Comm start_mpi() {
-  int started = 0;
-  MPI_Initialized(&started);
-  if (started == 0) {
-    int provided = 0;
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided), "MPI_Init_thread");
-    require(provided >= MPI_THREAD_FUNNELED, "this MPI does not allow a process to have threads");
-    on_exit(finalize_after_success, nullptr);
+  void wait() {
+    using namespace std::chrono_literals;
+    abandoned = true;  // unless they end: MPI could later write to buffers that are gone
+    for (const auto start = std::chrono::steady_clock::now(); !done();) {
+      const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
+      keep_watch(waited.count(), "a collective");
+      waited > 100ms ? std::this_thread::sleep_for(200us) : std::this_thread::yield();
+    }
+    abandoned = false;
   }
-  MPI_Comm world = MPI_COMM_NULL;
-  check(MPI_Comm_dup(MPI_COMM_WORLD, &world), "MPI_Comm_dup");
-  MPI_Comm_set_errhandler(world, MPI_ERRORS_RETURN);
-  return world;
-}
+
+ private:
+  bool done() {
+    int all = 0;
+    check_mpi(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &all, MPI_STATUSES_IGNORE),
+              "a collective of MPI's");
+    return all != 0;
+  }
+
+  static inline bool abandoned = false;
+  std::vector<MPI_Request> requests_;
+};
 
 class MpiCommunicator final : public Communicator, Pinned {
  public:
-  MpiCommunicator(MPI_Comm ranks, int64_t round_elements) : ranks_(ranks), round_elements_(round_elements) {
-    check(MPI_Comm_rank(ranks_, &rank_), "MPI_Comm_rank");
-    check(MPI_Comm_size(ranks_, &size_), "MPI_Comm_size");
-    MPI_Comm node = MPI_COMM_NULL;
-    check(MPI_Comm_split_type(ranks_, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node), "MPI_Comm_split_type");
-    check(MPI_Comm_size(node, &ranks_on_node_), "MPI_Comm_size");
-    check(MPI_Comm_free(&node), "MPI_Comm_free");
+  MpiCommunicator(MPI_Comm ranks, bool owned, int ranks_on_node, int64_t round_elements)
+      : ranks_(ranks), owned_(owned), ranks_on_node_(ranks_on_node), round_elements_(round_elements) {
+    check_mpi(MPI_Comm_rank(ranks_, &rank_), "MPI_Comm_rank");
+    check_mpi(MPI_Comm_size(ranks_, &size_), "MPI_Comm_size");
+  }
+
+  ~MpiCommunicator() override {
+    if (owned_ && !mpi_has_ended()) MPI_Comm_free(&ranks_);
   }
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
   int ranks_on_node() const override { return ranks_on_node_; }
 
-  void sum(const Tensor& tensor) const override {
-    if (size_ > 1) in_rounds(tensor, [&](const Tensor& part) { sum_in_rank_order(part); });
+  std::shared_ptr<const Communicator> split(int group) const override {
+    largest(0);  // everyone has come, so the call without a deadline is short
+    MPI_Comm part = MPI_COMM_NULL;
+    check_mpi(MPI_Comm_split(ranks_, group, rank_, &part), "MPI_Comm_split");
+    return std::make_shared<MpiCommunicator>(part, true, ranks_on_node_, round_elements_);
   }
 
-  void maximum(const Tensor& tensor) const override {
-    in_rounds(tensor, [&](const Tensor& part) {
-      check(MPI_Allreduce(MPI_IN_PLACE, part.ints().data(), static_cast<int>(part.elements()), MPI_INT32_T,
-                          MPI_MAX, ranks_),
-            "MPI_Allreduce");
+  // MPI's own sums may add in any order. This moves no more bytes than a ring does.
+  Pending sum(const Tensor& tensor) const override {
+    in_rounds(tensor, [&](const Parts& parts) {
+      add_own_part(parts);
+      share_own_part(parts);
     });
+    return {};
+  }
+
+  Pending scatter_sum(const Tensor& tensor) const override {
+    in_rounds(tensor, [&](const Parts& parts) { add_own_part(parts); });
+    return {};
+  }
+
+  Pending gather_slices(const Tensor& tensor) const override {
+    in_rounds(tensor, [&](const Parts& parts) { share_own_part(parts); });
+    return {};
+  }
+
+  Pending maximum(const Tensor& tensor) const override {
+    for (int64_t first = 0; first < tensor.elements(); first += round_elements_) {
+      raise_to_maxima(&tensor.ints()[first], std::min(round_elements_, tensor.elements() - first),
+                      MPI_INT32_T);
+    }
+    return {};
+  }
+
+  int64_t largest(int64_t number) const override {
+    raise_to_maxima(&number, 1, MPI_INT64_T);
+    return number;
   }
 
   std::vector<std::string> gather(const std::string& text) const override {
-    const int64_t own_length = std::ssize(text);
-    std::vector<int64_t> lengths(size_);
-    check(MPI_Allgather(&own_length, 1, MPI_INT64_T, lengths.data(), 1, MPI_INT64_T, ranks_),
-          "MPI_Allgather");
+    std::vector<int64_t> lengths(size_, std::ssize(text));
+    gather_bytes(lengths.data(), sizeof(int64_t));
     const int64_t longest = std::ranges::max(lengths);
     require(longest <= INT_MAX / size_, "a message of {} bytes is too long to gather", longest);
     std::string all(longest * size_, '\0');
     text.copy(all.data() + longest * rank_, text.size());
-    check(MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, all.data(), static_cast<int>(longest), MPI_BYTE,
-                        ranks_),
-          "MPI_Allgather");
+    gather_bytes(all.data(), longest);
     std::vector<std::string> texts(size_);
     for (int rank = 0; rank < size_; ++rank) texts[rank] = all.substr(longest * rank, lengths[rank]);
     return texts;
   }
 
  private:
-  template <class Collective>
-  void in_rounds(const Tensor& tensor, const Collective& collective) const {
-    for (int64_t first = 0; first < tensor.elements(); first += round_elements_) {
-      collective(tensor.flat().slice(first, std::min(round_elements_, tensor.elements() - first)));
+  using Parts = std::vector<Tensor>;  // a piece of each rank's slice
+
+  template <class Round>
+  void in_rounds(const Tensor& tensor, const Round& round) const {
+    require(tensor.device() == Device::cpu, "MPI's collectives take tensors on the CPU");
+    if (size_ == 1) return;
+    const Tensor values = tensor.flat();
+    const int64_t slice = ceil_div(values.elements(), size_);
+    const int64_t piece = ceil_div(round_elements_, size_);
+    Parts parts(size_);
+    for (int64_t done = 0; done < slice; done += piece) {
+      for (int rank = 0; rank < size_; ++rank) {
+        const int64_t first = std::min(rank * slice + done, values.elements());
+        parts[rank] = values.slice(first, std::min({piece, slice - done, values.elements() - first}));
+      }
+      round(parts);
     }
   }
 
-  // MPI_Allreduce may add in any order. Here each rank collects one slice from all, adds it up and shares the
-  // result, which moves no more bytes than a ring does.
-  void sum_in_rank_order(const Tensor& values) const {
-    std::vector<int> starts(size_);
-    std::vector<int> counts(size_);
-    for (int rank = 0; rank < size_; ++rank) {
-      starts[rank] = static_cast<int>(values.elements() * rank / size_);
-      counts[rank] = static_cast<int>(values.elements() * (rank + 1) / size_) - starts[rank];
+  template <class Outgoing, class Incoming>
+  void exchange(const Outgoing& to, const Incoming& from) const {
+    Requests requests;
+    for (int distance = 1; distance < size_; ++distance) {
+      const int source = (rank_ + size_ - distance) % size_;
+      const int target = (rank_ + distance) % size_;
+      const Tensor in = from(source);
+      const Tensor out = to(target);
+      check_mpi(
+          MPI_Irecv(in.data(), static_cast<int>(in.bytes()), MPI_BYTE, source, 0, ranks_, requests.add()),
+          "MPI_Irecv");
+      check_mpi(
+          MPI_Isend(out.data(), static_cast<int>(out.bytes()), MPI_BYTE, target, 0, ranks_, requests.add()),
+          "MPI_Isend");
     }
-    const int mine = counts[rank_];
-    const Tensor terms = Tensor::empty({size_, mine});
-    const std::vector<int> term_counts(size_, mine);
-    std::vector<int> term_starts(size_);
-    for (int rank = 0; rank < size_; ++rank) term_starts[rank] = rank * mine;
-    check(MPI_Alltoallv(values.floats().data(), counts.data(), starts.data(), MPI_FLOAT, terms.data(),
-                        term_counts.data(), term_starts.data(), MPI_FLOAT, ranks_),
-          "MPI_Alltoallv");
-    const Tensor total = values.slice(starts[rank_], mine);
+    requests.wait();
+  }
+
+  void add_own_part(const Parts& parts) const {
+    const Tensor& own = parts[rank_];
+    const Tensor received = Tensor::empty({size_ - 1, own.elements()}, own.dtype());
+    const auto term = [&](int rank) {
+      return rank == rank_ ? own : received.slice(rank - (rank > rank_ ? 1 : 0), 1);
+    };
+    exchange([&](int rank) { return parts[rank]; }, term);
+    const Tensor so_far = size_ > 2 ? Tensor::empty(own.shape()) : Tensor();
     for (int rank = 1; rank < size_; ++rank) {
-      kernels::binary(kernels::Binary::add, rank == 1 ? terms.slice(0, 1) : total, terms.slice(rank, 1),
-                      total);
+      kernels::binary(kernels::Binary::add, rank == 1 ? term(0) : so_far, term(rank),
+                      rank + 1 == size_ ? own : so_far);
     }
-    check(MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, values.data(), counts.data(), starts.data(),
-                         MPI_FLOAT, ranks_),
-          "MPI_Allgatherv");
+  }
+
+  void share_own_part(const Parts& parts) const {
+    exchange([&](int /*rank*/) { return parts[rank_]; }, [&](int rank) { return parts[rank]; });
+  }
+
+  void raise_to_maxima(void* values, int64_t count, MPI_Datatype type) const {
+    Requests requests;
+    check_mpi(
+        MPI_Iallreduce(MPI_IN_PLACE, values, static_cast<int>(count), type, MPI_MAX, ranks_, requests.add()),
+        "MPI_Iallreduce");
+    requests.wait();
+  }
+
+  void gather_bytes(void* all, int64_t bytes_each) const {
+    Requests requests;
+    check_mpi(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, all, static_cast<int>(bytes_each), MPI_BYTE, ranks_,
+                             requests.add()),
+              "MPI_Iallgather");
+    requests.wait();
   }
 
   MPI_Comm ranks_;
+  bool owned_;
+  int ranks_on_node_;
   int64_t round_elements_;
   int rank_ = 0;
   int size_ = 1;
-  int ranks_on_node_ = 1;
+};
+
+struct Job {
+  Job() {
+    MPI_Comm node = MPI_COMM_NULL;
+    check_mpi(MPI_Comm_split_type(world, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node),
+              "MPI_Comm_split_type");
+    check_mpi(MPI_Comm_size(node, &ranks_on_node), "MPI_Comm_size");
+    check_mpi(MPI_Comm_free(&node), "MPI_Comm_free");
+    start_roll_calls(MpiCommunicator(world, false, ranks_on_node, 1).gather(host_name()));
+  }
+
+  MPI_Comm world = copy_of_mpi_world();
+  int ranks_on_node = 1;
 };
 
 }  // namespace
 
-bool under_launcher() {
-  return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"},
-                             [](const char* name) { return std::getenv(name) != nullptr; });
-}
-
-std::string mpi_version() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
-  int length = 0;
-  check(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");
-  return {text.data(), std::strcspn(text.data(), ",\n")};
-}
-
 std::shared_ptr<const Communicator> mpi_world(int64_t round_elements) {
-  static MPI_Comm world = start_mpi();
-  return std::make_shared<MpiCommunicator>(world, round_elements);
+  static const Job kJob;
+  return std::make_shared<MpiCommunicator>(kJob.world, false, kJob.ranks_on_node, round_elements);
 }
 
 }  // namespace mantissa

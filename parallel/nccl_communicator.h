@@ -6,8 +6,8 @@
 
 namespace mantissa {
 
-// The same ranks as `host`, which must outlive it, for tensors on their GPUs. While it lives, a wait for the
-// GPU that lasts `timeout_seconds` is an error.
-std::shared_ptr<const Communicator> nccl_world(const Communicator& host, double timeout_seconds);
+// The same ranks as `host`, for tensors on their GPUs. While it or a part of it lives, waits for the GPU have
+// the job's time-out.
+std::shared_ptr<const Communicator> nccl_world(const std::shared_ptr<const Communicator>& host);
 
 }  // namespace mantissa

@@ -19,7 +19,7 @@ class StepReport {
   int64_t skips_in_a_row() const;
 
  private:
-  friend class Engine;
+  friend class Trainer;
   StepReport(int64_t step, double lr, const Tensor& state);
 
   int64_t step_;

@@ -19,16 +19,6 @@
 namespace mantissa {
 namespace {
 
-class LoneRank final : public Communicator {
- public:
-  int rank() const override { return 0; }
-  int size() const override { return 1; }
-  int ranks_on_node() const override { return 1; }
-  void sum(const Tensor& /*tensor*/) const override {}
-  void maximum(const Tensor& /*tensor*/) const override {}
-  std::vector<std::string> gather(const std::string& text) const override { return {text}; }
-};
-
 struct Placement {
   std::array<char, HOST_NAME_MAX + 1> host{};
   cpu_set_t cores{};
@@ -65,7 +55,7 @@ Device World::choose_device(std::optional<Device> wanted) const {
   return mantissa::choose_device(*communicator_, wanted);
 }
 
-World::World() : communicator_(under_launcher() ? mpi_world() : std::make_shared<LoneRank>()) {
+World::World() : communicator_(under_launcher() ? mpi_world() : lone_rank()) {
   const std::vector<cpu_set_t> node = cores_of_node(*communicator_);
   const double allowed = processor_quota().value_or(std::thread::hardware_concurrency());
   const double share = std::min(share_of_cores(node), std::ceil(allowed) / static_cast<double>(node.size()));

@@ -22,6 +22,7 @@ class World : Pinned {
   bool is_first() const { return rank() == 0; }
 
   const Communicator& communicator() const { return *communicator_; }
+  operator const Communicator&() const { return *communicator_; }
   // The device that was asked for, or by default a GPU if the ranks have them and otherwise the CPU. Each
   // rank takes a GPU of its own. All ranks must call it, as `Engine` does; if one cannot have its device, all
   // throw.
@@ -31,8 +32,14 @@ class World : Pinned {
   int idle_cores() const { return idle_cores_; }
 
  private:
+  friend struct Mesh;
+
   std::shared_ptr<const Communicator> communicator_;
   int idle_cores_ = 0;
 };
+
+// The longest that a rank waits for the others, or under a launcher for its GPU: by default 600 s. Then it
+// throws, naming the ranks that have stalled.
+void set_timeout(double seconds);
 
 }  // namespace mantissa

@@ -1,8 +1,3 @@
-add_library(mantissa_protos STATIC proto/event.proto proto/train_config.proto)
-protobuf_generate(TARGET mantissa_protos)
-target_include_directories(mantissa_protos SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
-target_link_libraries(mantissa_protos PUBLIC protobuf::libprotobuf)
-
 file(GLOB command_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_library(mantissa_commands OBJECT ${command_sources})
 target_compile_definitions(mantissa_commands PRIVATE MANTISSA_VERSION="${PROJECT_VERSION}")

@@ -8,7 +8,7 @@ set(launcher_environment
 list(JOIN launcher_environment " " launcher_words)
 
 add_library(mantissa_test_flags INTERFACE)
-target_link_libraries(mantissa_test_flags INTERFACE mantissa_internal GTest::gtest ZLIB::ZLIB)
+target_link_libraries(mantissa_test_flags INTERFACE mantissa_internal mantissa_protos GTest::gtest ZLIB::ZLIB)
 target_compile_options(mantissa_test_flags INTERFACE -O1)  # halves the time to build them
 
 # One suite runs on every backend. It is compiled once, and linked with each of the files in backends/.
@@ -40,14 +40,14 @@ endfunction()
 file(GLOB cpu_sources CONFIGURE_DEPENDS *.cpp core/*.cpp cpu/*.cpp nn/*.cpp recipes/*.cpp)
 list(REMOVE_ITEM cpu_sources ${shared_sources})
 add_executable(mantissa_tests backends/cpu.cpp ${cpu_sources})
-target_link_libraries(mantissa_tests PRIVATE mantissa_shared_tests mantissa_library)
-mantissa_register(mantissa_tests LABEL cpu FILTER -Ranks* RANKS 2 3)
+target_link_libraries(mantissa_tests PRIVATE mantissa_shared_tests mantissa_library MPI::MPI_C)
+mantissa_register(mantissa_tests LABEL cpu FILTER -Ranks* RANKS 2 3 4)
 
 # What a machine without nvcc gets.
 add_executable(mantissa_without_cuda)
 target_link_libraries(mantissa_without_cuda PRIVATE mantissa_commands mantissa_common mantissa_absent_cuda mantissa_protos)
 set_target_properties(mantissa_without_cuda PROPERTIES OUTPUT_NAME mantissa RUNTIME_OUTPUT_DIRECTORY without-cuda)
-add_dependencies(mantissa_tests mantissa mantissa_without_cuda train_transformer fit_surface)
+add_dependencies(mantissa_tests mantissa mantissa_without_cuda train_transformer fit_surface shard_own_model)
 
 if(NOT MANTISSA_HAS_CUDA)
   add_test(NAME Cuda.NotBuilt COMMAND echo "Skipped: this build has no CUDA backend")

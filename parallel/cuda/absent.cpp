@@ -30,7 +30,7 @@ std::vector<cuda::LibraryReport> cuda::survey_libraries() { return {}; }
 void cuda::use_gpu(int /*index*/) { refuse(); }
 const cuda::Gpu& cuda::gpu() { refuse(); }
 DeviceRuntime& cuda::runtime() { refuse(); }
-std::shared_ptr<const Communicator> nccl_world(const Communicator& /*host*/, double /*timeout_seconds*/) {
+std::shared_ptr<const Communicator> nccl_world(const std::shared_ptr<const Communicator>& /*host*/) {
   refuse();
 }
 

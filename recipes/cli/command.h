@@ -37,6 +37,7 @@ struct Command {
 };
 
 Command train_command();
+Command plan_command();
 Command eval_command();
 Command formats_command();
 Command cast_command();

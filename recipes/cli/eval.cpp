@@ -7,9 +7,9 @@
 #include "parallel/engine.h"
 #include "recipes/cli/command.h"
 #include "recipes/cli/flag_values.h"
-#include "recipes/cli/memory_estimate.h"
 #include "recipes/cli/status.h"
 #include "recipes/data/windows.h"
+#include "recipes/estimates/memory.h"
 
 namespace mantissa::cli {
 namespace {
@@ -49,9 +49,9 @@ Evaluation measure(const Arguments& arguments, const World& world) {
   const int64_t context = arguments.context.value_or(config.context);
   require_context_fits(context, config);
   const int64_t pass = std::max<int64_t>(tokens_per_pass(device) / context, 1);
-  require_memory(
-      device, estimate_evaluation(config, precision, static_cast<double>(pass * context), device).total(),
-      world.communicator().ranks_on_node(), "evaluating " + arguments.model, "try a shorter --context");
+  require_memory(device, estimates::evaluation_bytes({config, precision, context, pass}, device),
+                 world.communicator().ranks_on_node(), "evaluating " + arguments.model,
+                 "try a shorter --context");
   const Corpus corpus({arguments.data.begin(), arguments.data.end()},
                       {config.vocab, !folder.has_tokenizer()});
   const Batches batches = consecutive_windows(corpus, {.batch = pass * world.size(), .context = context});

@@ -1,10 +1,11 @@
 #include "recipes/cli/event_file.h"
 
+#include <algorithm>
 #include <bit>
 #include <chrono>
 
 #include "core/check.h"
-#include "proto/event.pb.h"
+#include "recipes/proto/event.pb.h"
 
 namespace mantissa::cli {
 namespace {
@@ -28,14 +29,26 @@ std::string with_checksum(const std::string& bytes) {
   return bytes + bytes_of(std::rotr(~crc, 15) + 0xA282EAD8U);
 }
 
+// TensorBoard reads the files in the order of their names.
+std::filesystem::path next_file(const std::filesystem::path& folder) {
+  const auto is_events = [](const std::filesystem::path& entry) {
+    return entry.filename().native().starts_with("events.out.tfevents.");
+  };
+  return folder / fmt::format("events.out.tfevents.{:.0f}.mantissa.{:04}", seconds_since_1970(),
+                              std::ranges::count_if(entries_of(folder), is_events));
+}
+
 }  // namespace
 
-EventFile::EventFile(const std::filesystem::path& folder)
-    : file_(folder / fmt::format("events.out.tfevents.{:.0f}.mantissa", seconds_since_1970()),
-            File::Mode::replace) {
+EventFile::EventFile(const std::filesystem::path& folder, int64_t steps_done)
+    : file_(next_file(folder), File::Mode::replace) {
   proto::Event event;
   event.set_wall_time(seconds_since_1970());
   event.set_file_version("brain.Event:2");
+  append_record(event.SerializeAsString());
+  event.clear_file_version();
+  event.set_step(steps_done + 1);
+  event.mutable_session_log()->set_status(1);
   append_record(event.SerializeAsString());
 }
 

@@ -10,9 +10,11 @@ namespace mantissa::cli {
 // Scalars for TensorBoard, which may read the file while it grows.
 class EventFile {
  public:
-  explicit EventFile(const std::filesystem::path& folder);
+  // Starts a new file, and voids what earlier ones say of the steps after `steps_done`.
+  EventFile(const std::filesystem::path& folder, int64_t steps_done);
 
   void add(int64_t step, std::initializer_list<std::pair<const char*, double>> scalars);
+  void sync() { file_.sync(); }
   void finish() { file_.finish(); }
 
  private:

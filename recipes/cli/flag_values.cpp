@@ -43,18 +43,22 @@ void require_context_fits(int64_t context, const TransformerConfig& model) {
           model.context, context);
 }
 
+std::optional<Device> device_named(std::string_view name) {
+  struct Row {
+    std::string_view name;
+    std::optional<Device> device;
+  };
+  constexpr std::array<Row, 3> kDevices{{{"auto", {}}, {"cpu", Device::cpu}, {"cuda", Device::cuda}}};
+  return row_named(kDevices, name, "--device").device;
+}
+
 Device choose_hardware(const World& world, std::string_view device, std::optional<int64_t> threads) {
   if (threads) {
     require(*threads >= 1 && *threads <= kMaxThreads, "--threads must be from 1 to {}, not {}", kMaxThreads,
             *threads);
     set_thread_count(static_cast<int>(*threads));
   }
-  struct Row {
-    std::string_view name;
-    std::optional<Device> device;
-  };
-  constexpr std::array<Row, 3> kDevices{{{"auto", {}}, {"cpu", Device::cpu}, {"cuda", Device::cuda}}};
-  return world.choose_device(row_named(kDevices, device, "--device").device);
+  return world.choose_device(device_named(device));
 }
 
 }  // namespace mantissa::cli

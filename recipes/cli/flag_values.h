@@ -21,6 +21,8 @@ Precision precision_named(std::string_view preset, std::string_view scale_rule);
 
 void require_context_fits(int64_t context, const TransformerConfig& model);
 
+// Empty for "auto".
+std::optional<Device> device_named(std::string_view name);
 // Applies --device and --threads. All ranks must call it.
 Device choose_hardware(const World& world, std::string_view device, std::optional<int64_t> threads);
 

@@ -1,19 +1,22 @@
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <new>
 
 #include "core/check.h"
+#include "parallel/checkpoint/signals.h"
 #include "recipes/cli/command.h"
 
 int main(int argc, char** argv) {
   using namespace mantissa;
   std::signal(SIGXFSZ, SIG_IGN);  // so that a file size limit is a write error with a name
+  catch_save_signal();            // a scheduler may send it while the run is still starting
   std::string speaker = "mantissa";
   try {
     const World world;
     if (world.size() > 1) speaker += fmt::format(" (rank {})", world.rank());
-    const std::vector commands{cli::train_command(), cli::eval_command(), cli::formats_command(),
-                               cli::cast_command(), cli::doctor_command()};
+    const std::vector commands{cli::train_command(),   cli::eval_command(), cli::plan_command(),
+                               cli::formats_command(), cli::cast_command(), cli::doctor_command()};
     if (const cli::Command* command = parse_command_line(commands, argc, argv, world.is_first()))
       command->run(world);
     require(std::fflush(stdout) == 0, "cannot write the results to standard output");
@@ -23,5 +26,7 @@ int main(int argc, char** argv) {
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s: %s\n", speaker.c_str(), error.what());
   }
-  return 1;
+  // After a failure, the exit handlers of MPI's and NVIDIA's libraries may wait for ranks that never come.
+  std::fflush(stdout);
+  std::_Exit(1);
 }

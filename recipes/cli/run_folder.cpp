@@ -1,5 +1,9 @@
 #include "recipes/cli/run_folder.h"
 
+#include <cmath>
+#include <fstream>
+#include <utility>
+
 #include "core/check.h"
 #include "core/json.h"
 
@@ -10,16 +14,10 @@ constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kSummary = "summary.json";
 constexpr const char* kConfig = "config.textproto";
 
-std::filesystem::path created(const std::filesystem::path& path) {
-  make_folder(path.empty() ? "runs" : path);
-  if (!path.empty()) return path;
-  for (int number = 1;; ++number) {
-    // Creating it is the test, so two runs that start together get different ones.
-    std::filesystem::path next = fmt::format("runs/{:03}", number);
-    std::error_code error;
-    if (create_directory(next, error)) return next;
-    require(!error || error == std::errc::file_exists, "cannot create the folder {}: {}", next,
-            error.message());
+// What a kill left of files that were being replaced.
+void remove_drafts(const std::filesystem::path& folder) {
+  for (const std::filesystem::path& entry : entries_of(folder)) {
+    if (AtomicFile::is_draft(entry)) remove_path(entry);
   }
 }
 
@@ -44,17 +42,56 @@ void RunFolder::require_unused(const std::filesystem::path& path) {
   std::error_code absent;
   require(!exists(path, absent) || is_directory(path, absent), "--out {} is a file; name a folder", path);
   for (const char* name : {kMetrics, kSummary, kConfig, "model", "checkpoints"}) {
-    require(!exists(path / name, absent),
-            "{} already holds a run (it has {}); choose another --out, or remove it", path, name);
+    require(
+        !exists(path / name, absent) || (is_directory(path / name, absent) && is_empty(path / name, absent)),
+        "{} already holds a run (it has {}); continue it with --resume, choose another --out, or remove it",
+        path, name);
   }
 }
 
-RunFolder::RunFolder(const std::filesystem::path& path, const std::string& config)
-    : path_(created(path)), metrics_(path_ / kMetrics, File::Mode::create), events_(path_) {
+std::filesystem::path RunFolder::create_next() {
+  make_folder("runs");
+  for (int number = 1;; ++number) {
+    // Creating it is the test, so two runs that start together get different ones.
+    std::filesystem::path next = fmt::format("runs/{:03}", number);
+    std::error_code error;
+    if (create_directory(next, error)) return next;
+    require(!error || error == std::errc::file_exists, "cannot create the folder {}: {}", next,
+            error.message());
+  }
+}
+
+RunFolder::RunFolder(const std::filesystem::path& path, const std::string& config, int64_t steps_done)
+    : path_(path), metrics_(path_ / kMetrics, File::Mode::append), events_(path_, steps_done) {
+  remove_path(path_ / kSummary);  // which says that the run has ended
+  remove_drafts(path_);
+  remove_drafts(model_in(path_));
+  keep_metrics_up_to(steps_done);
   write_file(path_ / kConfig, config);
 }
 
+void RunFolder::keep_metrics_up_to(int64_t step) {
+  std::ifstream lines(metrics_.path(), std::ios::binary);
+  require(lines.is_open(), "cannot read {}", metrics_.path());
+  int64_t kept_bytes = 0;
+  for (std::string text; step > 0 && std::getline(lines, text) && !lines.eof();
+       kept_bytes += std::ssize(text) + 1) {
+    const Json line = Json::parse(text, nullptr, false);
+    const auto number = [&](const char* key) {
+      return line.contains(key) && line[key].is_number() ? line[key].get<double>() : -1;
+    };
+    if (number("step") > static_cast<double>(step)) break;
+    if (number("step_ms") >= 0) step_ms_.push_back(number("step_ms"));
+    if (line.contains("skipped") && line["skipped"] == true) ++skipped_steps_;
+    if (line.contains("val_loss")) validated_step_ = std::llround(number("step"));
+  }
+  require(!lines.bad(), "cannot read {}", metrics_.path());
+  metrics_.truncate(kept_bytes);
+}
+
 void RunFolder::log_step(const StepReport& report, double step_ms, double tokens_per_s) {
+  step_ms_.push_back(step_ms);
+  skipped_steps_ = report.skipped_steps();
   metrics_.append(to_text({{"step", report.step()},
                            {"loss", report.loss()},
                            {"grad_norm", report.grad_norm()},
@@ -74,9 +111,15 @@ void RunFolder::log_step(const StepReport& report, double step_ms, double tokens
 }
 
 void RunFolder::log_validation(int64_t step, const Evaluation& validation) {
+  if (std::exchange(validated_step_, step) == step) return;
   metrics_.append(to_text({{"step", step}, {"val_loss", validation.loss}, {"val_tokens", validation.count}}) +
                   "\n");
   events_.add(step, {{"val_loss", validation.loss}});
+}
+
+void RunFolder::sync() {
+  metrics_.sync();
+  events_.sync();
 }
 
 void RunFolder::finish(const RunSummary& summary) {

@@ -26,20 +26,33 @@ class RunFolder {
   // Throws if the folder holds a run already, or cannot be one.
   static void require_unused(const std::filesystem::path& path);
 
-  // An empty path means the next free runs/NNN.
-  RunFolder(const std::filesystem::path& path, const std::string& config);
+  // Creates the next free runs/NNN.
+  static std::filesystem::path create_next();
 
-  const std::filesystem::path& path() const { return path_; }
-  std::filesystem::path model_path() const { return path_ / "model"; }
+  // The folder must be locked. Whatever it says of steps after `steps_done` is dropped.
+  RunFolder(const std::filesystem::path& path, const std::string& config, int64_t steps_done);
+
+  static std::filesystem::path model_in(const std::filesystem::path& run) { return run / "model"; }
+  // Of every step of the run, before a resume too.
+  const std::vector<double>& step_ms() const { return step_ms_; }
+  int64_t skipped_steps() const { return skipped_steps_; }
 
   void log_step(const StepReport& report, double step_ms, double tokens_per_s);
+  // Does nothing if the step has its line already.
   void log_validation(int64_t step, const Evaluation& validation);
+  // A checkpoint must not outlast the lines of its steps.
+  void sync();
   void finish(const RunSummary& summary);
 
  private:
+  void keep_metrics_up_to(int64_t step);
+
   std::filesystem::path path_;
   File metrics_;
   EventFile events_;
+  std::vector<double> step_ms_;
+  int64_t skipped_steps_ = 0;
+  int64_t validated_step_ = -1;
 };
 
 }  // namespace mantissa::cli

@@ -1,12 +1,8 @@
 #include "recipes/cli/run_plan.h"
 
-#include <cmath>
-
 #include "core/check.h"
-#include "core/device_runtime.h"
 #include "core/text.h"
 #include "recipes/cli/flag_values.h"
-#include "recipes/cli/memory_estimate.h"
 
 namespace mantissa::cli {
 namespace {
@@ -39,6 +35,14 @@ void require_agreement(const TrainConfig& config, const TransformerConfig& model
   check("--tied-head", config.has_tied_head(), config.tied_head(), model.is_tied());
 }
 
+Layout layout_of(const TrainConfig& config) {
+  const std::string wire = lower_case(config.gradient_wire());
+  require(wire == "fp32" || wire == "bf16", "--gradient-wire takes fp32 or bf16, not '{}'",
+          config.gradient_wire());
+  return {shard_named(config.shard()), config.shard_group(), config.tensor_parallel(), config.recompute(),
+          wire == "fp32" ? DType::fp32 : DType::bf16};
+}
+
 EngineOptions engine_options(const TrainConfig& config, Device device) {
   require(!config.has_micro_batch() || config.micro_batch() >= 1, "--micro-batch must be at least 1, not {}",
           config.micro_batch());
@@ -55,31 +59,17 @@ EngineOptions engine_options(const TrainConfig& config, Device device) {
                      .growth_interval = static_cast<int32_t>(
                          std::clamp<int64_t>(config.loss_scale_interval(), INT32_MIN, INT32_MAX))},
       .max_skips_in_a_row = config.max_skips(),
-      .device = device,
-      .timeout_seconds = config.timeout()};
+      .device = device};
+  options.layout =
+      layout_of(config);  // apart, since GCC 12 destroys the nested members twice if a later one throws
   options.precision.exclude.assign(config.exclude().begin(), config.exclude().end());
   return options;
 }
 
-void require_room(const RunPlan& plan, const World& world, Device device) {
-  const auto batch = static_cast<double>(plan.windows.batch);
-  const auto context = static_cast<double>(plan.windows.context);
-  const double share = std::ceil(batch / world.size());
-  const double pass =
-      plan.engine.micro_batch > 0 ? std::min(share, static_cast<double>(plan.engine.micro_batch)) : share;
-  const MemoryEstimate needed = estimate_training(plan.model, plan.engine.precision, pass * context, device);
-  const double ids = 2 * batch * context * sizeof(int32_t);
-  require_memory(
-      device, needed.total() + ids, world.communicator().ranks_on_node(), "training",
-      fmt::format("weights and optimiser take {} (see --width, --layers and --vocab), and the batch and "
-                  "activations {} (see --batch, --micro-batch and --context)",
-                  describe_bytes(needed.model), describe_bytes(needed.activations + ids)));
-}
-
 }  // namespace
 
-RunPlan::RunPlan(const TrainConfig& config, const World& world, Device device)
-    : engine(engine_options(config, device)) {
+RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device)
+    : ranks(ranks), engine(engine_options(config, device)) {
   if (config.has_init()) {
     model = folder.emplace(config.init()).config();
     require_agreement(config, model);
@@ -93,7 +83,38 @@ RunPlan::RunPlan(const TrainConfig& config, const World& world, Device device)
   require(config.batch() >= 1, "--batch must be at least 1, not {}", config.batch());
   require(config.eval_every() >= 0, "--eval-every must be 0, for only at the end, or more, not {}",
           config.eval_every());
-  require_room(*this, world, device);
+  require(config.save_every() >= 0, "--save-every must be 0, for only on a signal, or more, not {}",
+          config.save_every());
+  require(config.keep() >= 1, "--keep must be at least 1, not {}", config.keep());
+  require(windows.context >= 1, "--context must be at least 1, not {}", windows.context);
+  engine.layout.validate(ranks, model.attention_heads().keys);
+}
+
+RunSettings RunPlan::settings(const TrainConfig& config, const Corpus& training) const {
+  RunSettings all;
+  const auto add = [&](const char* name, const auto& value) {
+    all.emplace_back(name, fmt::format("{}", value));
+  };
+  add("--arch", name_of(model.arch));
+  add("--layers", model.layers);
+  add("--heads", model.heads);
+  add("--kv-heads", model.attention_heads().keys);
+  add("--width", model.width);
+  add("--mlp-width", model.hidden_width());
+  add("--context", windows.context);
+  add("--vocab", model.vocab);
+  add("--tied-head", model.is_tied());
+  add("--dropout", model.dropout);
+  add("the norms' epsilon", model.norm_epsilon);
+  add("the activation", static_cast<int>(model.activation));
+  add("RoPE's base", model.rope_theta);
+  add("RoPE's scaling", model.rope_scaling ? model.rope_scaling->factor : 1);
+  add("--data", training.fingerprint());
+  add("--batch", config.batch());
+  add("--lr", config.lr());
+  add("--min-lr", config.min_lr());
+  add("--warmup", config.warmup());
+  return all;
 }
 
 }  // namespace mantissa::cli

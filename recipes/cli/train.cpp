@@ -1,19 +1,24 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-
 #include <utility>
+
 #include "core/check.h"
-#include "core/host_device.h"
+#include "core/device_runtime.h"
 #include "core/text.h"
 #include "kernels/attention.h"
+#include "kernels/threads.h"
 #include "recipes/cli/flag_values.h"
 #include "recipes/cli/run_folder.h"
 #include "recipes/cli/run_plan.h"
 #include "recipes/cli/status.h"
+#include "recipes/estimates/memory.h"
 
 namespace mantissa::cli {
 namespace {
+
+// Names, plans and tape entries, which count for a model that is very deep and narrow.
+constexpr double kBookkeepingPerLayer = 16 << 10;
 
 struct Data {
   Corpus training, validation;
@@ -24,6 +29,21 @@ Data open_data(const TrainConfig& config, const RunPlan& plan) {
   const Corpus all({config.data().begin(), config.data().end()}, options);
   if (config.val_data().empty()) return {all.training_part(), all.validation_part()};
   return {all, Corpus({config.val_data().begin(), config.val_data().end()}, options)};
+}
+
+RunPlan plan_that_fits(const TrainConfig& config, const World& world, Device device) {
+  RunPlan plan(config, world.size(), device);
+  const estimates::Memory needed = estimates::training_memory(plan.workload(), device, thread_count());
+  const double on_host =
+      device == Device::cpu ? kBookkeepingPerLayer * static_cast<double>(plan.model.layers) : 0;
+  require_memory(
+      device, needed.total() + on_host, world.communicator().ranks_on_node(), "training",
+      fmt::format(
+          "weights and optimiser take {} (see --shard, --width, --layers and --vocab), and the batch and "
+          "activations {} (see --recompute, --batch, --micro-batch and --context); `mantissa plan` finds a "
+          "layout that fits",
+          describe_bytes(needed.total() + on_host - needed.activations), describe_bytes(needed.activations)));
+  return plan;
 }
 
 Transformer& with_weights(Transformer& model, const RunPlan& plan) {
@@ -44,15 +64,34 @@ class Run {
       : config_(config),
         world_(world),
         status_(world),
-        plan_(config, world, device),
+        plan_(plan_that_fits(config, world, device)),
         data_(open_data(config, plan_)),
         training_(data_.training, plan_.windows),
         validation_(consecutive_windows(data_.validation, plan_.windows, config.eval_tokens())),
         model_(plan_.model),
         engine_(world, with_weights(model_, plan_), plan_.engine),
-        paths_(describe_paths()) {
-    world.communicator().gather("");  // a rank that has failed by now leaves no folder behind
-    if (world.is_first()) out_.emplace(config.out(), config_to_repeat(config));
+        paths_(describe_paths()) {}
+
+  void open_folder(bool resume, bool allow_changes) {
+    const RunSettings settings = plan_.settings(config_, data_.training);
+    const Communicator& ranks = world_;
+    ranks.largest(0);  // a rank that has failed by now leaves no folder behind
+    folder_ = ranks.gather(world_.is_first() && config_.out().empty() ? RunFolder::create_next().native()
+                                                                      : config_.out())[0];
+    checkpoints_.emplace(
+        engine_, folder_,
+        CheckpointOptions{.every = config_.save_every(),
+                          .keep = config_.keep(),
+                          .settings = settings,
+                          .allow_changes = allow_changes,
+                          .before_save = [this] { sync_logs(); },
+                          .say = [this](const std::string& line) { status_.say("note       " + line); }});
+    if (resume) first_step_ = checkpoints_->resume_or_start();
+    require(first_step_ <= config_.steps(), "the run in {} has made {} steps, which is more than --steps {}",
+            folder_, first_step_, config_.steps());
+    if (!world_.is_first()) return;
+    if (!resume) RunFolder::require_unused(folder_);  // again, now that it is locked
+    out_.emplace(folder_, config_to_repeat(config_), first_step_);
   }
 
   void introduce() {
@@ -64,6 +103,8 @@ class Run {
     status_.say("precision  " + plan_.engine.precision.name);
     for (const std::string& line : paths_) status_.say("           " + line);
     status_.say_hardware(engine_.device(), config_.device());
+    if (world_.size() > 1 || plan_.engine.layout.recompute)
+      status_.say("layout     " + describe(plan_.engine.layout, world_.size()));
     if (!plan_.folder) return;
     for (const std::string& note : plan_.folder->notes()) status_.say("note       " + note);
   }
@@ -78,25 +119,30 @@ class Run {
         status_.say(fmt::format("step {}  validation loss {:.4f}", engine_.steps(), validate().loss));
         lap_ = Clock::now();
       }
+      checkpoints_->save_if_due();
+      if (std::exchange(has_saved_, false)) lap_ = Clock::now();
     }
     log_unlogged();
   }
 
   void finish(bool json) {
-    if (out_)
-      save_model(model_, out_->model_path(),
-                 {.extras = plan_.folder ? plan_.folder->extras() : FolderExtras()});
+    const std::filesystem::path model_path = RunFolder::model_in(folder_);
+    save_model(world_, model_, model_path,
+               {.extras = plan_.folder ? plan_.folder->extras() : FolderExtras()});
+    // After the model, which is what matters if the disk has room for only one.
+    if (config_.save_every() > 0 && engine_.steps() > 0) checkpoints_->save();
     const Evaluation validation = validate();
-    const RunSummary summary = summarize(validation);
+    const int64_t peak_bytes = world_.communicator().largest(memory_use(engine_.device()).peak_bytes);
     if (!out_) return;
+    const RunSummary summary = summarize(validation, peak_bytes);
     out_->finish(summary);
     require(validation.non_finite.empty(),
             "the validation loss of the model in {} is non-finite; the first non-finite tensor is {}",
-            out_->model_path(), validation.non_finite);
+            model_path, validation.non_finite);
     if (summary.steps > 0 && summary.skipped_steps == summary.steps) {
       // A loss scale may need a few steps to come down, so there it is no failure.
       const std::string problem = fmt::format(
-          "every step was skipped for non-finite gradients, so {} has learnt nothing", out_->model_path());
+          "every step was skipped for non-finite gradients, so {} has learnt nothing", model_path);
       require(plan_.engine.precision.loss_scaling, "{}", problem);
       status_.say("note       " + problem + "; try a lower --loss-scale");
     }
@@ -106,7 +152,7 @@ class Run {
                               counted(summary.steps, "step"), summary.skipped_steps, summary.median_step_ms,
                               describe_bytes(static_cast<double>(summary.peak_bytes_per_rank))));
     }
-    fmt::print("validation loss {:.4f}\nmodel saved in {}\n", validation.loss, out_->model_path());
+    fmt::print("validation loss {:.4f}\nmodel saved in {}\n", validation.loss, model_path);
   }
 
  private:
@@ -115,11 +161,12 @@ class Run {
   // On a GPU this also loads the libraries, and so finds what is wrong with them.
   std::vector<std::string> describe_paths() const {
     std::vector<std::string> lines = engine_.describe_gemms();
-    const int64_t share = ceil_div(plan_.windows.batch, world_.size());
-    const int64_t pass = plan_.engine.micro_batch > 0 ? std::min(share, plan_.engine.micro_batch) : share;
+    const Heads heads = plan_.model.attention_heads();
+    const int64_t parts = plan_.engine.layout.tensor_parallel;
     lines.push_back("attention: " +
-                    kernels::attention_path({pass, plan_.windows.context}, plan_.engine.precision.compute,
-                                            {plan_.model.attention_heads()}, engine_.device()));
+                    kernels::attention_path(
+                        {plan_.workload().pass(), plan_.windows.context}, plan_.engine.precision.compute,
+                        {{heads.queries / parts, heads.keys / parts, heads.size}}, engine_.device()));
     return lines;
   }
 
@@ -127,7 +174,7 @@ class Run {
   void step() {
     std::optional<StepReport> report;
     try {
-      report = engine_.step(training_.at(engine_.steps()), loss_);
+      report = engine_.step(training_.from_sample(engine_.samples()), loss_);
     } catch (const Error&) {
       log_unlogged();
       throw;
@@ -141,20 +188,26 @@ class Run {
     if (const auto report = std::exchange(unlogged_, std::nullopt)) log(*report);
   }
 
+  void sync_logs() {
+    log_unlogged();
+    if (out_) out_->sync();
+    has_saved_ = true;
+  }
+
   void log(const StepReport& report) {
-    skipped_steps_ = report.skipped_steps();  // waits for the step
+    const int64_t skipped_steps = report.skipped_steps();  // waits for the step
     // Laps join end to end, so each also holds the logging of the step before.
     const auto previous = std::exchange(lap_, Clock::now());
     const double step_seconds = std::chrono::duration<double>(lap_ - previous).count();
-    step_ms_.push_back(step_seconds * 1000);
-    if (out_) out_->log_step(report, step_ms_.back(), tokens_per_step() / step_seconds);
-    if (!status_.progress_is_due() && report.step() > 1 && report.step() < config_.steps()) return;
-    const double pace = seconds_since(start_) / static_cast<double>(report.step());
+    if (out_) out_->log_step(report, step_seconds * 1000, tokens_per_step() / step_seconds);
+    if (!status_.progress_is_due() && report.step() > first_step_ + 1 && report.step() < config_.steps())
+      return;
+    const double pace = seconds_since(start_) / static_cast<double>(report.step() - first_step_);
     status_.show_progress(
         fmt::format("step {}/{}  loss {:.4f}  {} tokens/s  {} left{}", report.step(), config_.steps(),
                     report.loss(), with_commas(std::llround(tokens_per_step() / pace)),
                     describe_duration(pace * static_cast<double>(config_.steps() - report.step())),
-                    skipped_steps_ > 0 ? fmt::format("  {} skipped", skipped_steps_) : ""));
+                    skipped_steps > 0 ? fmt::format("  {} skipped", skipped_steps) : ""));
   }
 
   Evaluation validate() {
@@ -163,22 +216,18 @@ class Run {
     return validation;
   }
 
-  RunSummary summarize(const Evaluation& validation) const {
-    int64_t peak = 0;
-    for (const std::string& bytes :
-         world_.communicator().gather(std::to_string(memory_use(engine_.device()).peak_bytes))) {
-      peak = std::max<int64_t>(peak, std::stoll(bytes));
-    }
-    const double seconds = std::reduce(step_ms_.begin(), step_ms_.end()) / 1000;
+  RunSummary summarize(const Evaluation& validation, int64_t peak) const {
+    const std::vector<double>& step_ms = out_->step_ms();
+    const double seconds = std::reduce(step_ms.begin(), step_ms.end()) / 1000;
     return {.precision = plan_.engine.precision.name,
             .device = engine_.device(),
             .parameters = model_.parameter_count(),
             .steps = engine_.steps(),
             .ranks = world_.size(),
             .val_loss = validation.loss,
-            .median_step_ms = median(step_ms_),
-            .tokens_per_s = tokens_per_step() * static_cast<double>(engine_.steps()) / seconds,
-            .skipped_steps = skipped_steps_,
+            .median_step_ms = median(step_ms),
+            .tokens_per_s = tokens_per_step() * static_cast<double>(step_ms.size()) / seconds,
+            .skipped_steps = out_->skipped_steps(),
             .peak_bytes_per_rank = peak};
   }
 
@@ -195,16 +244,20 @@ class Run {
   LossFunction loss_ = [this](const Batch& batch) {
     return cross_entropy(model_(batch.inputs), batch.targets);
   };
+  std::filesystem::path folder_;
+  std::optional<Checkpoints> checkpoints_;
   std::optional<RunFolder> out_;
   Clock::time_point start_, lap_;
   std::optional<StepReport> unlogged_;
-  std::vector<double> step_ms_;
-  int64_t skipped_steps_ = 0;
+  int64_t first_step_ = 0;
+  bool has_saved_ = false;
 };
 
 struct Arguments {
   std::string config_file;
   TrainConfig flags;
+  bool resume = false;
+  bool allow_changes = false;
   bool json = false;
 };
 
@@ -213,14 +266,19 @@ void train(const Arguments& arguments, const World& world) {
   const TrainConfig& config = merged.config();
   std::optional<Run> run;
   try {
+    set_timeout(config.timeout());
+    require(!arguments.resume || !config.out().empty(),
+            "--resume needs the run's folder; name it with --out");
     const Device device = choose_hardware(
         world, config.device(), config.has_threads() ? std::optional(config.threads()) : std::nullopt);
-    if (world.is_first() && !config.out().empty()) RunFolder::require_unused(config.out());
+    if (world.is_first() && !config.out().empty() && !arguments.resume)
+      RunFolder::require_unused(config.out());
     run.emplace(config, world, device);
   } catch (const Error& error) {
     throw Error(merged.with_lines(error.what()));
   }
   run->introduce();
+  run->open_folder(arguments.resume, arguments.allow_changes);
   run->train();
   run->finish(arguments.json);
 }
@@ -232,6 +290,10 @@ Command train_command() {
   std::vector<Flag> flags = train_flags(arguments->flags);
   flags.push_back(
       flag("--config", "FILE", "settings in Protobuf text; flags override them", arguments->config_file));
+  flags.push_back(flag("--resume", "continue from the newest whole checkpoint in --out, if there is one",
+                       arguments->resume));
+  flags.push_back(flag("--allow-changes", "resume although the data, the precision or the optimiser differs",
+                       arguments->allow_changes));
   flags.push_back(flag("--json", "print the summary as JSON", arguments->json));
   return {"train", "Train a language model",
           "mpirun -n 2 mantissa train --data input.txt --precision mxfp8 --out run", std::move(flags),

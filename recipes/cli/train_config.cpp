@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include <array>
-
 #include <tuple>
+
 #include "core/check.h"
 #include "core/files.h"
 #include "core/text.h"
@@ -61,11 +61,19 @@ constexpr auto kHelp = std::to_array<FieldHelp>({
     {"Optimiser", "weight_decay", "X", "on matrices only"},
     {"Optimiser", "clip", "X", "largest gradient norm; 0 for no limit"},
     {"Optimiser", "seed", "N", "of the weights, the data order and all noise"},
+    {"Layout", "shard", "STAGE", "none, optimizer, gradients or full: ZeRO's stages 0 to 3"},
+    {"Layout", "shard_group", "N",
+     "shard over N shares of the batch, and copy across such groups (default: all)"},
+    {"Layout", "tensor_parallel", "N", "ranks that split each attention and MLP"},
+    {"Layout", "recompute", "", "run each block again in backward, instead of keeping its activations"},
+    {"Layout", "gradient_wire", "DTYPE", "fp32 or bf16, in which gradients are summed over the ranks"},
     {"Run", "device", "NAME", "auto, cpu or cuda"},
     {"Run", "threads", "N", "per rank (default: the rank's share of the cores)"},
-    {"Run", "timeout", "SECONDS", "the longest wait for the other ranks' GPUs"},
+    {"Run", "timeout", "SECONDS", "the longest wait for another rank"},
     {"Run", "eval_every", "N", "validate every N steps; 0 for only at the end"},
     {"Run", "eval_tokens", "N", "most tokens to validate on; 0 for all"},
+    {"Run", "save_every", "N", "save a checkpoint every N steps and at the end; 0 for only on a signal"},
+    {"Run", "keep", "N", "checkpoints to keep"},
     {"Run", "out", "DIR", "where the results go (default: the next free runs/NNN)"},
 });
 
@@ -143,6 +151,13 @@ std::vector<Flag> train_flags(TrainConfig& given) {
   for (const FieldHelp& row : kHelp) {
     const Field& field = field_of(row);
     const std::string name = flag_of(row.field);
+    if (*row.value_name == '\0') {
+      flags.push_back(
+          {name, Flag::Takes::nothing, "", row.help,
+           [&given, &field, name](const auto& /*none*/) { set_field(given, field, name, "true"); },
+           row.group});
+      continue;
+    }
     flags.push_back(
         {name, field.is_repeated() ? Flag::Takes::many : Flag::Takes::one, row.value_name,
          field.has_default_value() ? fmt::format("{} (default: {})", row.help, text_of({}, field)) : row.help,

@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "proto/train_config.pb.h"
 #include "recipes/cli/command.h"
+#include "recipes/proto/train_config.pb.h"
 
 namespace mantissa::cli {
 

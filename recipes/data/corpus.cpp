@@ -6,6 +6,8 @@
 #include <set>
 
 #include "core/check.h"
+#include "core/checksum.h"
+#include "core/host_device.h"
 #include "recipes/data/token_file.h"
 
 namespace mantissa {
@@ -44,6 +46,17 @@ std::string Corpus::units() const {
                                           : fmt::format("{}-bit ids", 8 * file->token_bytes()));
   }
   return fmt::format("{}", fmt::join(units, " and "));
+}
+
+std::string Corpus::fingerprint() const {
+  constexpr int64_t kStretches = 64;
+  std::vector<int32_t> tokens(std::min<int64_t>(ceil_div(size_, kStretches), 16384));
+  Checksum checksum;
+  for (int64_t stretch = 0; stretch < kStretches; ++stretch) {
+    read((size_ - std::ssize(tokens)) * stretch / (kStretches - 1), tokens);
+    checksum.add({reinterpret_cast<const char*>(tokens.data()), tokens.size() * sizeof(int32_t)});
+  }
+  return fmt::format("{} tokens with checksum {:016x}", size_, checksum.value());
 }
 
 Corpus Corpus::part(int64_t first, int64_t end, std::string_view which) const {

@@ -28,6 +28,10 @@ class Corpus {
   // How the files are read: "bytes of text", "16-bit ids", or several of the kind.
   std::string units() const;
 
+  // The size and a checksum of 64 stretches spread over the tokens, which tells other data apart without
+  // reading it all.
+  std::string fingerprint() const;
+
   // The first 90%, and the last 10%.
   Corpus training_part() const { return part(0, size_ * 9 / 10, "first 90%"); }
   Corpus validation_part() const { return part(size_ * 9 / 10, size_, "last 10%"); }

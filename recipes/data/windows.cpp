@@ -56,8 +56,13 @@ TrainingWindows::TrainingWindows(Corpus corpus, const WindowOptions& options)
 
 Batch TrainingWindows::at(int64_t step) const {
   require(step >= 0, "there is no batch for step {}", step);
+  return from_sample(step * options_.batch);
+}
+
+Batch TrainingWindows::from_sample(int64_t sample) const {
+  require(sample >= 0, "there is no sample {}", sample);
   return read_windows(corpus_, options_.batch, options_.context,
-                      [&](int64_t row) { return start_of(step * options_.batch + row); });
+                      [&](int64_t row) { return start_of(sample + row); });
 }
 
 int64_t TrainingWindows::start_of(int64_t sample) const {

@@ -21,6 +21,8 @@ class TrainingWindows {
 
   // The batch of a step, counted from 0.
   Batch at(int64_t step) const;
+  // The batch that starts with this window of the run, which serves after a change of the batch size too.
+  Batch from_sample(int64_t sample) const;
 
  private:
   int64_t start_of(int64_t sample) const;

@@ -30,7 +30,7 @@ int main(int argc, char** argv) try {
   }
   const Evaluation validation = engine.evaluate(held_out, loss);
   if (world.is_first()) std::printf("validation loss %.4f\n", validation.loss);
-  if (world.is_first() && argc > 4) save_model(model, argv[4]);
+  if (argc > 4) save_model(world, model, argv[4]);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

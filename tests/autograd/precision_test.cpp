@@ -5,6 +5,7 @@
 #include "autograd/pass.h"
 #include "autograd/precision_plan.h"
 #include "autograd/tape.h"
+#include "kernels/threads.h"
 #include "nn/layers.h"
 #include "tests/support/reference_formats.h"
 
@@ -124,6 +125,7 @@ TEST(DelayedScales, ComeFromEarlierStepsAndStayFrozenUntilTheCommit) {
 }
 
 TEST(Recipes, SaveTheInputPacked) {
+  set_thread_count(1);  // another thread takes its working memory whenever it first gets a task
   const auto saved_bits_per_value = [](const char* preset) {
     PlannedLayer planned(Precision(preset), 64, 1);
     const Tensor x = random_tensor({4096, 64}, 1);

@@ -60,6 +60,21 @@ TEST_F(Program, RepeatsBitForBitOnNcclAndWithout) {
   EXPECT_NEAR(loss_on("cuda"), loss_on("cpu"), 1e-5);
 }
 
+TEST_F(Program, ACheckpointCrossesBackendsAndLayouts) {
+  write("text.txt", sample_text(3000));
+  const std::string train =
+      "mantissa train --layers 1 --heads 2 --width 32 --context 16 --batch 3 --vocab 259 --warmup 1 --min-lr "
+      "1e-3 --precision fp32 --data text.txt ";
+  ASSERT_EQ(run(train + "--steps 8 --device cpu --out unbroken").status, 0);
+  for (const std::string& leg :
+       {train + "--steps 2 --device cpu", mpirun(2) + train + "--steps 4 --device cuda --shard full",
+        mpirun(2) + train + "--steps 6 --device cuda --tensor-parallel 2",
+        train + "--steps 8 --device cpu"}) {
+    ASSERT_EQ(run(leg + " --out run --resume").status, 0) << leg;
+  }
+  EXPECT_TRUE(close(metrics("run", "loss"), metrics("unbroken", "loss"), 2e-5));
+}
+
 TEST_F(Program, DoctorFindsTheGpuAndItsLibraries) {
   const Json report = run("mantissa doctor --json").json();
   EXPECT_EQ(report["device"], "cuda");

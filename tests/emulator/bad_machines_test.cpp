@@ -71,7 +71,7 @@ TEST_F(BadMachineProgram, OurAttentionServesWhatCudnnRefuses) {
 TEST_F(BadMachineProgram, AFullGpuSaysWhatWasAskedAndWhatHelps) {
   EXPECT_TRUE(train("EMULATED_MEMORY_MIB=100", "--width 2048 --heads 16").refused({"memory", "MiB"}));
   EXPECT_TRUE(
-      train("EMULATED_MEMORY_MIB=16").refused({"out of GPU memory", "asked for", "free", "--micro-batch"}));
+      train("EMULATED_MEMORY_MIB=48").refused({"out of GPU memory", "asked for", "free", "--micro-batch"}));
 }
 
 TEST_F(BadMachineProgram, AStalledOrBrokenCollectiveEndsTheJob) {

@@ -7,10 +7,11 @@
 #include <cstring>
 #include <memory>
 #include <random>
+#include <utility>
 #include <vector>
 
-#include <utility>
 #include "tests/emulator/cudart.h"
+#include "tests/emulator/elements.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/settings.h"
 #include "tests/emulator/streams.h"
@@ -44,15 +45,42 @@ ncclResult_t call(ncclComm_t comm, const std::function<void()>& action) {
   return ncclInProgress;
 }
 
-template <class T>
-void combine(const std::vector<std::byte>& of_ranks, size_t count, ncclRedOp_t op, void* out) {
-  const auto* terms = reinterpret_cast<const T*>(of_ranks.data());
-  for (size_t i = 0; i < count; ++i) {
-    T total = terms[i];
-    for (size_t at = i + count; at < of_ranks.size() / sizeof(T); at += count)
-      total = op == ncclSum ? total + terms[at] : std::max(total, terms[at]);
-    static_cast<T*>(out)[i] = total;
+size_t size_of(ncclDataType_t type) {
+  if (type == ncclUint8) return 1;
+  return type == ncclFloat16 || type == ncclBfloat16 ? 2 : 4;
+}
+
+// Reduces `count` elements from `first`, out of the `stride` that each rank gave. Like a ring, it rounds at
+// every rank.
+void reduce(const std::vector<std::byte>& of_ranks, size_t stride, size_t first, size_t count,
+            ncclDataType_t type, ncclRedOp_t op, void* out) {
+  demand(type == ncclInt32 ? op == ncclMax : op == ncclSum && type != ncclUint8,
+         "this reduction is not emulated");
+  const cudaDataType_t floating =
+      type == ncclFloat32 ? CUDA_R_32F : (type == ncclFloat16 ? CUDA_R_16F : CUDA_R_16BF);
+  std::memcpy(out, &of_ranks[first * size_of(type)], count * size_of(type));
+  for (size_t start = first + stride; start * size_of(type) < of_ranks.size(); start += stride) {
+    const std::byte* terms = &of_ranks[start * size_of(type)];
+    for (size_t i = 0; i < count; ++i) {
+      if (type == ncclInt32) {
+        static_cast<int32_t*>(out)[i] =
+            std::max(static_cast<int32_t*>(out)[i], reinterpret_cast<const int32_t*>(terms)[i]);
+      } else {
+        write_element(out, floating, i, read_element(out, floating, i) + read_element(terms, floating, i));
+      }
+    }
   }
+}
+
+// NCCL works in place only if the slice is the rank's own.
+void check_slice(ncclComm_t comm, const void* slice, const void* whole, size_t slice_bytes) {
+  const auto* first = static_cast<const std::byte*>(whole);
+  const auto* own = static_cast<const std::byte*>(slice);
+  demand(is_on_device(slice, slice_bytes) && is_on_device(whole, slice_bytes * comm->size),
+         "a buffer of NCCL's is too small");
+  demand(own == first + slice_bytes * comm->rank || own + slice_bytes <= first ||
+             own >= first + slice_bytes * comm->size,
+         "NCCL's buffers overlap");
 }
 
 // Hands `use` the bytes that every rank has at `send`, in rank order.
@@ -112,18 +140,19 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   ncclComm_t comm = *handle = new ncclComm{.rank = rank, .size = size, .blocking = config->blocking != 0};
   return call(comm, [comm, id] {
     struct Member {
-      ncclUniqueId id;
       size_t host;
       int gpu;
     };
     const char* host = std::getenv("NCCL_HOSTID");
-    const Member own{id, std::hash<std::string_view>()(host != nullptr ? host : ""), current_gpu()};
+    const Member own{std::hash<std::string_view>()(host != nullptr ? host : ""), current_gpu()};
     std::vector<Member> members(comm->size);
-    MPI_Comm_split(MPI_COMM_WORLD, 0, comm->rank, &comm->ranks);
+    int group = 0;
+    std::memcpy(&group, id.internal, sizeof group);
+    MPI_Comm_split(MPI_COMM_WORLD, group & INT_MAX, comm->rank, &comm->ranks);
+    int met = 0;
+    MPI_Comm_size(comm->ranks, &met);
+    demand(met == comm->size, "the ranks' NCCL ids differ, so they would never meet");
     MPI_Allgather(&own, sizeof own, MPI_BYTE, members.data(), sizeof own, MPI_BYTE, comm->ranks);
-    for (const Member& member : members)
-      demand(std::memcmp(&member.id, &id, sizeof id) == 0,
-             "the ranks' NCCL ids differ, so they would never meet");
     if (std::ranges::count_if(members,
                               [&](const Member& m) { return m.host == own.host && m.gpu == own.gpu; }) == 1)
       return;
@@ -141,11 +170,25 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 
 ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
-  demand((type == ncclFloat32 || type == ncclInt32) && (op == ncclSum || op == ncclMax),
-         "this reduction is not emulated");
-  return collective(comm, stream, send, count * 4, [=](const std::vector<std::byte>& all) {
-    (type == ncclFloat32 ? combine<float> : combine<int32_t>)(all, count, op, receive);
+  return collective(comm, stream, send, count * size_of(type), [=](const std::vector<std::byte>& all) {
+    reduce(all, count, 0, count, type, op, receive);
   });
+}
+
+ncclResult_t ncclReduceScatter(const void* send, void* receive, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  check_slice(comm, receive, send, count * size_of(type));
+  return collective(comm, stream, send, count * size_of(type) * comm->size,
+                    [=](const std::vector<std::byte>& all) {
+                      reduce(all, count * comm->size, count * comm->rank, count, type, op, receive);
+                    });
+}
+
+ncclResult_t ncclAllGather(const void* send, void* receive, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  check_slice(comm, send, receive, count * size_of(type));
+  return collective(comm, stream, send, count * size_of(type),
+                    [=](const std::vector<std::byte>& all) { std::memcpy(receive, all.data(), all.size()); });
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
@@ -163,5 +206,15 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   demand(!std::exchange(comm->ended, true), "an NCCL communicator is ended twice");
   return ncclSuccess;
+}
+
+// A GPU goes on while its host waits for other hosts, who may in turn be waiting for this GPU's part of a
+// collective. MPI's profiling interface lets this take the place of the call with which the product polls.
+int MPI_Testall(int count, MPI_Request requests[], int* all, MPI_Status statuses[]) {
+  static double waiting_since = 0;
+  const int status = PMPI_Testall(count, requests, all, statuses);
+  if (*all != 0 || waiting_since == 0) waiting_since = *all != 0 ? 0 : MPI_Wtime();
+  if (*all == 0 && MPI_Wtime() > waiting_since + 0.01) advance_all_streams();
+  return status;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -29,5 +29,20 @@ TEST(RanksOnGpus, SumGradientsBesideBackward) {
   EXPECT_GT(after.overlapped_kernels - before.overlapped_kernels, (after.kernels - before.kernels) * 2 / 5);
 }
 
+TEST(RanksOnGpus, GatherWeightsAheadOfTheirUse) {
+  TransformerConfig config = kTinyGpt2;
+  config.layers = 6;
+  TinyTraining run(config, {.layout = {.shard = Shard::full}});
+  const auto overlapped_share = [&] {
+    const emulator::Statistics before = emulator::statistics();
+    run.engine.evaluate(learnable_batch(6, 1), run.loss);
+    const emulator::Statistics& after = emulator::statistics();
+    return static_cast<double>(after.overlapped_kernels - before.overlapped_kernels) /
+           static_cast<double>(after.kernels - before.kernels);
+  };
+  EXPECT_LT(overlapped_share(), 0.1) << "the first pass has no forecast";
+  EXPECT_GT(overlapped_share(), 0.5);
+}
+
 }  // namespace
 }  // namespace mantissa::test

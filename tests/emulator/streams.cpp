@@ -99,6 +99,12 @@ void finish_all_streams() {
   ++streams.statistics.idle_waits;
 }
 
+void advance_all_streams() {
+  if (std::ranges::none_of(streams.all, is_busy)) return;
+  const DeviceAccess access;
+  for (CUstream_st& stream : streams.all) stream.advance_to(stream.end());
+}
+
 const Statistics& statistics() { return streams.statistics; }
 
 size_t most_shared_bytes() {

@@ -19,6 +19,9 @@ cudaError_t enqueue_kernel(cudaStream_t stream, Launch launch);
 // Does everything that is queued, as the calls do that wait for the whole device.
 void finish_all_streams();
 
+// Does what can be done without waiting long.
+void advance_all_streams();
+
 struct Statistics {
   int64_t kernels = 0;
   int64_t overlapped_kernels = 0;  // free to run beside work of another stream

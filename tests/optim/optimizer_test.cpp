@@ -3,9 +3,10 @@
 #include <cmath>
 
 #include "autograd/ops.h"
-#include "nn/module.h"
+#include "parallel/model_shards.h"
 #include "tests/support/instruction_sets.h"
 #include "tests/support/reference_formats.h"
+#include "tests/support/tiny_training.h"
 
 namespace mantissa::test {
 namespace {
@@ -15,10 +16,15 @@ struct Weights : Module {
   Parameter vector{this, "vector", {7}, normal(1)};
 };
 
+ModelShards& with_gradients(ModelShards& shards) {
+  shards.gradients.clear();
+  return shards;
+}
+
 // An optimiser that is handed its gradients, before the loss scale.
 struct Driven {
   explicit Driven(const OptimizerOptions& options, const LossScaleOptions& scale = {1, 1, 1})
-      : optimizer(flat, options, scale) {}
+      : optimizer(with_gradients(*shards).units, options, scale) {}
 
   kernels::StepState step(const Tensor& at_matrix, const Tensor& at_vector) {
     const float scale = optimizer.backward_seed(1).item();
@@ -26,7 +32,9 @@ struct Driven {
          {std::pair{&weights.matrix, at_matrix}, {&weights.vector, at_vector}}) {
       parameter->gradient().copy_from((Var(gradient) * scale).value());
     }
-    optimizer.update(++steps, tensor_of({2}, {1, 1}), 1, zeros({1}, DType::int32));
+    const Tensor squares = scalar(0);
+    shards->add_gradient_squares(squares);
+    optimizer.update(++steps, {tensor_of({2}, {1, 1}), squares, zeros({1}, DType::int32)}, 1);
     return *optimizer.state().to(Device::cpu).data<kernels::StepState>();
   }
 
@@ -37,7 +45,7 @@ struct Driven {
   }
 
   Weights weights;
-  FlatParameters flat{weights.parameters(), DType::bf16, 1, device()};
+  std::shared_ptr<ModelShards> shards = ModelShards::of(weights, World(), {}, DType::bf16, 1, device());
   Optimizer optimizer;
   int64_t steps = 0;
 };
@@ -94,7 +102,7 @@ TEST(Optimizer, ASkippedStepLeavesNoTrace) {
   }
   steady.step_with_entry(-0.1F);
   EXPECT_EQ(disturbed.step_with_entry(-0.1F).skipped_steps, 2);
-  EXPECT_TRUE(same_bits(disturbed.flat.masters(), steady.flat.masters()));
+  EXPECT_EQ(weights_of(disturbed.weights), weights_of(steady.weights));
 }
 
 TEST(LossScaler, HalvesOnOverflowAndDoublesAfterCleanSteps) {

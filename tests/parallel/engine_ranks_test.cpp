@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "autograd/ops.h"
+#include "kernels/elementwise.h"
 #include "parallel/mpi_communicator.h"
 #include "tests/support/tiny_training.h"
 
@@ -24,6 +25,18 @@ TEST(RanksOverMpi, SumInRankOrderOverSeveralRounds) {
     ranks->sum(values);
     EXPECT_TRUE(same_bits(values, expected)) << length;
   }
+}
+
+TEST(RanksOverMpi, ScatterAndGatherSlicesInGroups) {
+  const auto world = mpi_world(5);
+  const auto ranks = world->split(world->rank() == 1 ? 1 : 0);
+  EXPECT_EQ(ranks->size(), world->rank() == 1 ? 1 : world->size() - 1);
+  const Tensor values = Tensor::empty({7 * ranks->size()}, DType::bf16);
+  kernels::fill(values, ranks->rank() == 0 ? 256 : 1);
+  ranks->scatter_sum(values);
+  ranks->gather_slices(values);
+  // Rounded once: 257 goes to 256, but 258 stays.
+  EXPECT_EQ(doubles(values), Doubles(values.elements(), ranks->size() == 3 ? 258 : 256));
 }
 
 TEST(RanksOverMpi, TakeMaximaAndGatherTextsOfAnyLength) {

@@ -10,7 +10,7 @@ namespace {
 using Commands = Workspace;
 
 TEST_F(Commands, EachHasHelpWithAnExample) {
-  for (const std::string command : {"train", "eval", "formats", "cast", "doctor"}) {
+  for (const std::string command : {"train", "eval", "plan", "formats", "cast", "doctor"}) {
     const Outcome outcome = run("mantissa " + command + " --help");
     EXPECT_EQ(outcome.status, 0);
     EXPECT_TRUE(mentions(outcome.out, {"Example:", "mantissa " + command + " "}));
@@ -104,6 +104,16 @@ TEST_F(Commands, TheTransformerRecipeLearnsOnTwoRanks) {
   ASSERT_TRUE(mentions(outcome.out, {"validation loss "})) << outcome.err;
   EXPECT_LT(std::stod(outcome.out.substr(outcome.out.rfind(' '))), 1.5);
   EXPECT_LT(run("mantissa eval --model model --data text.txt --json").json()["loss"], 1.5);
+}
+
+TEST_F(Commands, TheShardedRecipeLearnsAndResumesOnOtherRanks) {
+  const Outcome first = run(mpirun(4) + "shard_own_model run 20");
+  const Outcome second = run("shard_own_model run 200");
+  EXPECT_TRUE(mentions(second.err, {"resumed", "step-00000020"}));
+  const auto loss_in = [](const Outcome& outcome) {
+    return std::stod(outcome.out.substr(outcome.out.rfind(' ')));
+  };
+  EXPECT_LT(loss_in(second), loss_in(first) / 2);
 }
 
 TEST_F(Commands, TheHandWrittenRecipeFitsItsSurface) {

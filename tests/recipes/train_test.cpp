@@ -62,11 +62,11 @@ TEST_F(Train, EventsAreRecordsThatTensorBoardAccepts) {
     std::memcpy(&length, rest.data(), sizeof length);
     records.push_back(rest.substr(12, length));
   }
-  ASSERT_EQ(records.size(), 8);
+  ASSERT_EQ(records.size(), 9);
   const auto loss = static_cast<float>(metrics("run", "loss")[2]);
   EXPECT_TRUE(mentions(records[0], {"brain.Event:2"}));
   EXPECT_TRUE(mentions(
-      records[3], {"\x10\x03", "\x0A\x04loss\x15" + std::string(reinterpret_cast<const char*>(&loss), 4)}));
+      records[4], {"\x10\x03", "\x0A\x04loss\x15" + std::string(reinterpret_cast<const char*>(&loss), 4)}));
 }
 
 TEST_F(Train, TheSavedConfigRepeatsTheRunFromAnywhere) {

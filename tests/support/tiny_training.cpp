@@ -13,7 +13,7 @@ Batch learnable_batch(int64_t samples, unsigned seed) {
 Doubles weights_of(const Module& module) {
   Doubles all;
   for (const Parameter* parameter : module.parameters()) {
-    for (const float value : parameter->value().to_floats()) all.push_back(value);
+    for (const float value : parameter->gathered().to_floats()) all.push_back(value);
   }
   return all;
 }

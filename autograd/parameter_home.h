@@ -1,0 +1,47 @@
+#pragma once
+
+#include "autograd/parameter.h"
+#include "core/communicator.h"
+#include "core/quantized_tensor.h"
+
+namespace mantissa {
+
+// Where a parameter's numbers live: in tensors of its own, or spread over an engine's ranks. Ops ask for them
+// just before use and keep nothing, which is all that sharding needs of a model.
+class ParameterHome {
+ public:
+  virtual ~ParameterHome() = default;
+
+  // Throws if it has none.
+  static ParameterHome& of(const Parameter& parameter);
+  // Gives `home` the parameter's values, or else its starting values.
+  static void move_in(Parameter& parameter, std::shared_ptr<ParameterHome> home, const Shape& local_shape,
+                      uint64_t seed);
+  static void move_to_own_tensors(Parameter& parameter, uint64_t seed, Device device);
+
+  // Flat, with this rank's part of the parameter in front, and then zeros.
+  virtual Tensor value(DType dtype) = 0;
+  virtual Tensor gradient() = 0;
+  virtual Tensor gathered() = 0;
+  virtual void assign(const Initializer& values, const RandomStream& stream) = 0;
+
+  // How many of those zeros may stand as further rows of a matrix.
+  virtual int64_t spare_rows() const { return 0; }
+  // Whether this rank lacks some of the master.
+  virtual bool is_spread() const { return false; }
+  // Whether the value is gathered for each use, so that nothing made from it may be kept.
+  virtual bool is_passing() const { return false; }
+  // The matrix as its layer quantises it, if that is how it travels.
+  virtual QuantizedTensor codes() { return {}; }
+  // The ranks that hold the other parts, if there are any.
+  virtual const Communicator* split_over() const { return nullptr; }
+};
+
+inline Tensor leading(const Tensor& flat, const Shape& shape) {
+  return flat.slice(0, shape.elements()).reshape(shape);
+}
+
+// Initializers run on the CPU, so that every device starts from the same bits.
+void initialize(const Tensor& flat, const Initializer& values, const Noise& noise);
+
+}  // namespace mantissa

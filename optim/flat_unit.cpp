@@ -1,0 +1,143 @@
+#include "optim/flat_unit.h"
+
+#include <algorithm>
+
+#include "autograd/parameter_home.h"
+#include "kernels/backend.h"
+#include "kernels/elementwise.h"
+#include "kernels/optimizer.h"
+
+namespace mantissa {
+namespace {
+
+using Segment = FlatUnit::Segment;
+using Segments = std::vector<Segment>;
+
+constexpr int64_t kGranule = kernels::AdamWBuffers::kGranule;
+constexpr int64_t kLongestSmallVector = int64_t{1} << 18;
+
+// Tensor cores slow down several times over on rows that are not whole vectors, as with GPT-2's 50,257
+// logits. So on a GPU, a matrix that may be a head has rows of zeros after it.
+int64_t spare_rows(const Parameter& parameter, Device device) {
+  const Shape& shape = parameter.shape();
+  const bool may_be_head = shape.rank() == 2 && shape[0] > 8 && !parameter.split() &&
+                           parameter.coverage() == Parameter::Coverage::fallback;
+  return device == Device::cuda && may_be_head ? round_up(shape[0], shape[0] < 1024 ? 8 : 64) - shape[0] : 0;
+}
+
+Segment segment_of(Parameter& parameter, const UnitOptions& options) {
+  const Shape shape = local_shape(parameter, options.tensor_rank, options.tensor_ranks);
+  const int64_t spare = spare_rows(parameter, options.device);
+  return {&parameter, shape, Part::of(parameter, options.tensor_rank, options.tensor_ranks),
+          spare,      0,     round_up(shape.elements() + (spare > 0 ? spare * shape[1] : 0), kGranule)};
+}
+
+// Large enough for a collective to reach the link's speed, and small enough that the last one is short. MPI's
+// sums hold up the processor that computes, so there one is best. They are cut from the end, where backward
+// starts.
+std::vector<FlatUnit> buckets(const Segments& all, Device device) {
+  int64_t total = 0;
+  for (const Segment& segment : all) total += segment.length;
+  const int64_t enough = device == Device::cpu ? total : std::min(total / 8, int64_t{1} << 24);
+  std::vector<FlatUnit> units;
+  int64_t length = 0;
+  for (auto end = all.end(), first = end; first != all.begin();) {
+    length += (--first)->length;
+    // A large parameter does not hold back the small ones behind it.
+    if (first != all.begin() && length < enough && (first - 1)->length <= enough) continue;
+    units.push_back({.segments = {first, end}});
+    end = first;
+    length = 0;
+  }
+  std::ranges::reverse(units);
+  return units;
+}
+
+// Which parameters are used together cannot be known, and a matrix is large enough for a collective of its
+// own.
+std::vector<FlatUnit> one_for_each_matrix(const Segments& all, bool splits) {
+  std::vector<FlatUnit> units{{.is_small = true}, {.is_split = true, .is_small = true}};
+  for (const Segment& segment : all) {
+    const Shape& shape = segment.parameter->shape();
+    const bool is_split = splits && segment.parameter->split();
+    if (shape.rank() < 2 && shape.elements() <= kLongestSmallVector) {
+      units[is_split ? 1 : 0].segments.push_back(segment);
+    } else {
+      units.push_back({.segments = {segment}, .is_split = is_split});
+    }
+  }
+  std::erase_if(units, [](const FlatUnit& unit) { return unit.segments.empty(); });
+  return units;
+}
+
+void allocate(FlatUnit& unit, const UnitOptions& options) {
+  for (Segment& segment : unit.segments) {
+    segment.first = unit.length;
+    unit.length += segment.length;
+  }
+  unit.length = round_up(unit.length, kGranule * options.slices);
+  const int64_t slice = unit.length / options.slices;
+  unit.slice_first = slice * options.slice;
+  const bool has_matrix =
+      std::ranges::any_of(unit.segments, [](const Segment& s) { return s.shape.rank() >= 2; });
+  const DType dtype = has_matrix ? options.compute : DType::fp32;
+  if (options.keeps_weights || unit.is_small) unit.kept = flat_zeros(unit.length, dtype, options.device);
+  const Tensor working = unit.kept.defined() ? unit.kept.slice(unit.slice_first, slice)
+                                             : flat_zeros(slice, dtype, options.device);
+  unit.masters = dtype == DType::fp32 ? working : flat_zeros(slice, DType::fp32, options.device);
+  if (dtype != DType::fp32) unit.rounded = working;
+}
+
+}  // namespace
+
+Tensor flat_zeros(int64_t length, DType dtype, Device device) {
+  Tensor buffer = Tensor::empty({length}, dtype, device);
+  kernels::fill(buffer, 0);
+  return buffer;
+}
+
+std::vector<FlatUnit> cut_into_units(const std::vector<Parameter*>& parameters, const UnitOptions& options) {
+  require(!parameters.empty(), "the model has no parameters; declare each with `this` as its owner");
+  Segments all;
+  for (Parameter* parameter : parameters) all.push_back(segment_of(*parameter, options));
+  std::vector<FlatUnit> units = options.slices == 1 && options.tensor_ranks == 1
+                                    ? buckets(all, options.device)
+                                    : one_for_each_matrix(all, options.tensor_ranks > 1);
+  for (FlatUnit& unit : units) allocate(unit, options);
+  return units;
+}
+
+FlatUnit::Overlap FlatUnit::overlap(const Segment& segment) const {
+  const int64_t first = std::max(segment.first, slice_first);
+  const int64_t end = std::min(segment.first + segment.shape.elements(), slice_first + masters.elements());
+  return end > first ? Overlap{first - segment.first, first - slice_first, end - first} : Overlap{0, 0, 0};
+}
+
+void FlatUnit::fill(const Tensor& slice, const Segment& segment, const Initializer& values,
+                    const RandomStream& stream) const {
+  const Overlap own = overlap(segment);
+  if (own.count == 0) return;
+  const Tensor target = slice.slice(own.in_slice, own.count);
+  const int64_t first = segment.part.whole_index(own.in_segment);
+  const int64_t covered = segment.part.whole_index(own.in_segment + own.count - 1) + 1 - first;
+  if (covered == own.count) return initialize(target, values, {stream, first});
+  // One call with the gaps included, since a source may read a whole tensor for each.
+  const Tensor with_gaps = Tensor::empty({covered});
+  values(with_gaps, {stream, first});
+  segment.part.for_each_run(own.in_segment, own.count, [&](int64_t local, int64_t whole, int64_t count) {
+    with_gaps.slice(local - own.in_segment, count).copy_from(with_gaps.slice(whole - first, count));
+  });
+  target.copy_from(with_gaps.slice(0, own.count));
+}
+
+Tensor FlatUnit::decay_mask() const {
+  const Tensor mask = Tensor::zeros({masters.elements() / kGranule}, DType::u8);
+  for (const Segment& segment : segments) {
+    const Overlap own = overlap(segment);
+    if (segment.shape.rank() >= 2)
+      std::fill_n(mask.data<uint8_t>() + own.in_slice / kGranule, ceil_div(own.count, kGranule), 1);
+  }
+  return mask.to(masters.device());
+}
+
+}  // namespace mantissa

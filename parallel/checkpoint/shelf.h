@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "core/files.h"
+
+namespace mantissa {
+
+// The names in a run's folder of checkpoints, for the first rank alone. A checkpoint is whole if it is called
+// step-N: it gets that name by a rename when all is written, and loses it by another before it is removed.
+class Shelf : Pinned {
+ public:
+  // Locks the run's folder against other jobs, and removes what a killed one left unfinished.
+  explicit Shelf(const std::filesystem::path& run);
+
+  static std::filesystem::path lock_of(const std::filesystem::path& run) { return run / ".lock"; }
+  static std::filesystem::path checkpoint_of(const std::filesystem::path& run, int64_t step);
+  static std::filesystem::path draft_of(const std::filesystem::path& checkpoint);
+
+  // The newest first.
+  std::vector<int64_t> steps() const;
+  void keep_newest(int64_t count) const;
+  // Returns its new name.
+  std::filesystem::path set_aside(int64_t step) const;
+
+ private:
+  std::filesystem::path run_;
+  File lock_;
+};
+
+}  // namespace mantissa

@@ -1,0 +1,120 @@
+#include "parallel/gradient_sums.h"
+
+#include <utility>
+
+#include "core/check.h"
+#include "kernels/elementwise.h"
+
+namespace mantissa {
+
+GradientSums::GradientSums(std::vector<FlatUnit>& units, const Mesh& mesh, const Turns& turns,
+                           const Layout& layout)
+    : units_(units),
+      mesh_(mesh),
+      turns_(turns),
+      wire_(mesh.shares() > 1 ? layout.gradient_wire : DType::fp32) {
+  const bool keeps_all = layout.shard < Shard::gradients || mesh.shards->size() == 1;
+  for (size_t unit = 0; unit < units.size(); ++unit) {
+    states_.push_back({keeps_all || units[unit].is_small});
+    if (states_.back().kept) kept_.push_back(unit);
+  }
+  kept_waiting_ = kept_.size();
+  most_in_flight_ =
+      keeps_all && wire_ == DType::fp32 ? SIZE_MAX : most_in_flight_on(units.at(0).masters.device());
+}
+
+Tensor GradientSums::whole(size_t unit) {
+  State& state = states_[unit];
+  require(!state.kept || kept_waiting_ == kept_.size() || unit < kept_[kept_waiting_],
+          "the gradient of {} or of a parameter beside it is already being summed over the ranks; an op must "
+          "take a parameter as one of its inputs",
+          units_[unit].segments[0].parameter->name());
+  if (!state.whole.defined())
+    state.whole = flat_zeros(units_[unit].length, DType::fp32, units_[unit].masters.device());
+  return state.whole;
+}
+
+void GradientSums::clear() {
+  in_flight_.clear();  // which an exception may have left
+  kept_waiting_ = kept_.size();
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    State& state = states_[unit];
+    Tensor& slice = units_[unit].gradients;
+    state.completed = 0;
+    if (!state.kept) state.whole = {};
+    if (const Tensor& lasting = state.kept ? state.whole : slice; lasting.defined())
+      kernels::fill(lasting, 0);
+    if (slice.defined()) continue;
+    const Tensor& masters = units_[unit].masters;
+    slice = state.kept ? mesh_.shards->own_slice(whole(unit))
+                       : flat_zeros(masters.elements(), DType::fp32, masters.device());
+  }
+}
+
+void GradientSums::complete(size_t unit, bool last_pass) {
+  if (!states_[unit].kept) return begin_passing(unit);
+  if (!last_pass) return;
+  ++states_[unit].completed;
+  // Nothing is left to run beside the last one.
+  while (kept_waiting_ > 1 &&
+         states_[kept_[kept_waiting_ - 1]].completed == units_[kept_[kept_waiting_ - 1]].segments.size())
+    begin_next_kept();
+}
+
+void GradientSums::end_pass() {
+  for (size_t unit = units_.size(); unit-- > 0;) {
+    if (!states_[unit].kept) begin_passing(unit);
+  }
+}
+
+void GradientSums::finish() {
+  while (kept_waiting_ > 0) begin_next_kept();
+  turns_.rest();
+  land_all_but(0);
+  kept_waiting_ = kept_.size();
+  if (mesh_.shards->size() == 1 || mesh_.replicas->size() == 1) return;
+  for (const FlatUnit& unit : units_) {
+    const Tensor sum = kernels::converted(unit.gradients, wire_);
+    in_flight_.push_back({sum, unit.gradients, false, mesh_.replicas->sum(sum)});
+    land_all_but(most_in_flight_);
+  }
+  land_all_but(0);
+}
+
+void GradientSums::serve(size_t unit) {
+  begin(unit, flat_zeros(units_[unit].length, wire_, units_[unit].masters.device()));
+}
+
+void GradientSums::begin(size_t unit, const Tensor& whole) {
+  const Tensor sent = kernels::converted(whole, wire_);
+  in_flight_.push_back(
+      {mesh_.shards->own_slice(sent), units_[unit].gradients, !states_[unit].kept,
+       mesh_.shards->size() > 1 ? mesh_.shards->scatter_sum(sent) : mesh_.replicas->sum(sent)});
+  land_all_but(most_in_flight_);
+}
+
+void GradientSums::begin_passing(size_t unit) {
+  if (!states_[unit].whole.defined()) return;
+  turns_.await({Request::Kind::sum, unit});
+  begin(unit, std::exchange(states_[unit].whole, {}));
+}
+
+void GradientSums::begin_next_kept() {
+  const size_t unit = kept_[--kept_waiting_];
+  turns_.await({Request::Kind::last_sum, unit});
+  begin(unit, states_[unit].whole);
+}
+
+void GradientSums::land_all_but(size_t count) {
+  for (; in_flight_.size() > count; in_flight_.pop_front()) {
+    auto& [sum, total, adds, arrival] = in_flight_.front();
+    arrival.join();
+    if (adds) {
+      kernels::binary(kernels::Binary::add, total, sum, total);
+    } else if (sum.data() != total.data()) {
+      kernels::convert(sum, total);
+    }
+  }
+}
+
+}  // namespace mantissa

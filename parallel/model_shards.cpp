@@ -1,0 +1,162 @@
+#include "parallel/model_shards.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "autograd/parameter_home.h"
+#include "core/check.h"
+#include "kernels/elementwise.h"
+#include "kernels/layout.h"
+#include "kernels/reduce.h"
+
+namespace mantissa {
+namespace {
+
+Tensor join_parts(const Parameter& parameter, const Tensor& own, const Communicator& ranks) {
+  const int axis = parameter.split()->axis();
+  int64_t longest = 0;
+  for (int rank = 0; rank < ranks.size(); ++rank)
+    longest = std::max(longest, local_shape(parameter, rank, ranks.size()).elements());
+  const Tensor parts = Tensor::empty({longest * ranks.size()}, DType::fp32, own.device());
+  leading(ranks.own_slice(parts), own.shape()).copy_from(own);
+  ranks.gather_slices(parts);
+  Tensor whole = Tensor::empty(parameter.shape(), DType::fp32, own.device());
+  const int64_t inner = whole.shape().product(axis + 1, whole.shape().rank());
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    const Tensor part =
+        leading(parts.slice(longest * rank, longest), local_shape(parameter, rank, ranks.size()));
+    for (int64_t done = 0; const Part::Span& span : Part::of(parameter, rank, ranks.size()).spans) {
+      kernels::copy_along(axis, span.count / inner, part, done, whole, span.first / inner);
+      done += span.count / inner;
+    }
+  }
+  return whole;
+}
+
+}  // namespace
+
+class ModelShards::Home final : public ParameterHome, Pinned {
+ public:
+  Home(std::shared_ptr<ModelShards> shards, size_t index, const FlatUnit::Segment& segment)
+      : shards_(std::move(shards)), index_(index), unit_(shards_->units[index]), segment_(segment) {
+    ++shards_->homes_;
+  }
+  ~Home() override { --shards_->homes_; }
+
+  Tensor value(DType dtype) override {
+    return kernels::converted(within(shards_->weights.whole(index_, dtype)), dtype);
+  }
+  QuantizedTensor codes() override { return shards_->weights.codes(index_); }
+
+  Tensor gradient() override {
+    require(!is_sliced() || shards_->weights.in_pass(), "{} is sharded, so no rank has its whole gradient",
+            segment_.parameter->name());
+    return within(shards_->gradients.whole(index_));
+  }
+
+  Tensor gathered() override {
+    Tensor masters = unit_.masters;
+    if (is_sliced()) {
+      require(!shards_->weights.in_pass(),
+              "in a loss function, use the value of {}; it is gathered as needed",
+              segment_.parameter->name());
+      masters = Tensor::empty({unit_.length}, DType::fp32, masters.device());
+      shards_->mesh.shards->own_slice(masters).copy_from(unit_.masters);
+      shards_->mesh.shards->gather_slices(masters);
+    }
+    const Tensor own = leading(within(masters), segment_.shape);
+    return unit_.is_split ? join_parts(*segment_.parameter, own, *split_over()) : own;
+  }
+
+  void assign(const Initializer& values, const RandomStream& stream) override {
+    shards_->weights.settle();
+    unit_.fill(unit_.masters, segment_, values, stream);
+    if (const FlatUnit::Overlap own = unit_.overlap(segment_); unit_.rounded.defined() && own.count > 0) {
+      kernels::convert(unit_.masters.slice(own.in_slice, own.count),
+                       unit_.rounded.slice(own.in_slice, own.count));
+    }
+    if (!moving_in) shards_->weights.refresh(index_);
+  }
+
+  int64_t spare_rows() const override { return segment_.spare_rows; }
+  bool is_spread() const override { return is_sliced() || unit_.is_split; }
+  bool is_passing() const override { return !unit_.kept.defined(); }
+  const Communicator* split_over() const override {
+    return unit_.is_split ? shards_->mesh.tensor.get() : nullptr;
+  }
+
+  bool moving_in = true;  // then each unit is refreshed once, at the end
+
+ private:
+  bool is_sliced() const { return shards_->mesh.shards->size() > 1; }
+  Tensor within(const Tensor& whole) const { return whole.slice(segment_.first, segment_.length); }
+
+  std::shared_ptr<ModelShards> shards_;
+  size_t index_;
+  const FlatUnit& unit_;
+  const FlatUnit::Segment& segment_;
+};
+
+std::shared_ptr<ModelShards> ModelShards::of(Module& model, const World& world, const Layout& layout,
+                                             DType compute, uint64_t seed, Device device) {
+  auto shards = std::make_shared<ModelShards>(model, world, layout, compute, device);
+  for (size_t unit = 0; unit < shards->units.size(); ++unit) {
+    for (const FlatUnit::Segment& segment : shards->units[unit].segments) {
+      const auto home = std::make_shared<Home>(shards, unit, segment);
+      ParameterHome::move_in(*segment.parameter, home, segment.shape, seed);
+      home->moving_in = false;
+      shards->unit_of_[segment.parameter] = unit;
+    }
+  }
+  for (size_t unit = 0; unit < shards->units.size(); ++unit) shards->weights.refresh(unit);
+  return shards;
+}
+
+ModelShards::ModelShards(Module& model, const World& world, const Layout& layout, DType compute,
+                         Device device)
+    : mesh(world, layout, device),
+      units(cut_into_units(model.parameters(),
+                           {compute, device, mesh.shards->rank(), mesh.shards->size(), mesh.tensor->rank(),
+                            mesh.tensor->size(), layout.shard < Shard::full || mesh.shards->size() == 1})),
+      turns(*mesh.shards,
+            [this](Request request) {
+              request.kind == Request::Kind::sum ? gradients.serve(request.unit) : weights.serve(request);
+            }),
+      weights(units, *mesh.shards, turns, layout.recompute),
+      gradients(units, mesh, turns, layout) {}
+
+bool ModelShards::holds_parameters() const { return homes_ == unit_of_.size(); }
+
+void ModelShards::gradient_is_complete(const Parameter& parameter, bool last_pass) {
+  const auto place = unit_of_.find(&parameter);
+  if (place != unit_of_.end()) gradients.complete(place->second, last_pass);  // or it is of another model
+}
+
+void ModelShards::add_gradient_squares(const Tensor& total) const {
+  for (const FlatUnit& unit : units) {
+    if (mesh.replicas->rank() != 0 || (!unit.is_split && mesh.tensor->rank() != 0)) continue;
+    kernels::binary(kernels::Binary::add, total, kernels::sum_of_squares(unit.gradients), total);
+  }
+}
+
+void ModelShards::round_and_refresh(size_t unit) {
+  if (units[unit].rounded.defined()) kernels::convert(units[unit].masters, units[unit].rounded);
+  weights.refresh(unit);
+}
+
+void require_layout_fits(const Layout& layout, int ranks, const Module& model) {
+  int64_t heads = 0;
+  bool splits = false;
+  for (const Parameter* parameter : model.parameters()) {
+    if (!parameter->split()) continue;
+    splits = true;
+    heads = std::gcd(heads, parameter->split()->heads);
+  }
+  layout.validate(ranks, heads);
+  require(splits || layout.tensor_parallel == 1,
+          "--tensor-parallel {} finds nothing to cut; give some linear layers a Split",
+          layout.tensor_parallel);
+}
+
+}  // namespace mantissa

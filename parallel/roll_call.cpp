@@ -1,0 +1,117 @@
+#include "parallel/roll_call.h"
+
+#include <fmt/ranges.h>
+
+#include <chrono>
+#include <set>
+
+#include "core/check.h"
+#include "parallel/mpi_job.h"
+#include "parallel/world.h"
+
+namespace mantissa {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+constexpr auto kTimeToAnswer = 2s;
+constexpr double kSecondsBeforeListening = 0.05;  // so that an ordinary wait costs nothing
+constexpr size_t kMostNamed = 8;
+
+double timeout_seconds = 600;
+
+// Messages are empty. A call's tag is even, and its answers' is the next, so that a late answer to an old
+// call counts for nothing.
+class RollCall {
+ public:
+  explicit RollCall(std::vector<std::string> hosts) : hosts_(std::move(hosts)) {
+    check_mpi(MPI_Comm_rank(ranks_, &rank_), "MPI_Comm_rank");
+  }
+
+  void look(double seconds_waited, const char* waiting_for) {
+    listen();
+    if (seconds_waited <= timeout_seconds) {
+      calling_ = false;
+    } else if (calling_) {
+      if (Clock::now() > called_ + kTimeToAnswer)
+        fail("timed out after {} s in {}: {}", timeout_seconds, waiting_for, verdict());
+    } else if (Clock::now() >
+               heard_call_ + 3 * kTimeToAnswer) {  // or we would blame that caller, who is about to leave
+      call();
+    }
+  }
+
+ private:
+  void send(int rank, int tag) const {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Isend(nullptr, 0, MPI_BYTE, rank, tag, ranks_, &request), "MPI_Isend");
+    check_mpi(MPI_Request_free(&request), "MPI_Request_free");
+  }
+
+  void call() {
+    calling_ = true;
+    called_ = Clock::now();
+    tag_ = (tag_ + 2) % 32768;  // MPI allows no more everywhere
+    for (int rank = 0; rank < std::ssize(hosts_); ++rank) {
+      if (rank == rank_) continue;
+      silent_.insert(rank);
+      send(rank, tag_);
+    }
+  }
+
+  void listen() {
+    for (;;) {
+      int found = 0;
+      MPI_Status from{};
+      check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, ranks_, &found, &from), "MPI_Iprobe");
+      if (found == 0) return;
+      check_mpi(MPI_Recv(nullptr, 0, MPI_BYTE, from.MPI_SOURCE, from.MPI_TAG, ranks_, MPI_STATUS_IGNORE),
+                "MPI_Recv");
+      if (from.MPI_TAG == tag_ + 1) silent_.erase(from.MPI_SOURCE);
+      if (from.MPI_TAG % 2 != 0) continue;
+      heard_call_ = Clock::now();
+      send(from.MPI_SOURCE, from.MPI_TAG + 1);
+    }
+  }
+
+  std::string verdict() const {
+    if (silent_.empty()) {
+      return "every rank is waiting, so a GPU or a link has stalled, the ranks make different calls, or "
+             "--timeout is too short";
+    }
+    std::vector<std::string> names;
+    for (const int rank : silent_) {
+      if (names.size() < kMostNamed) names.push_back(fmt::format("rank {} on {}", rank, hosts_[rank]));
+    }
+    if (silent_.size() > kMostNamed) names.push_back(fmt::format("and {} more", silent_.size() - kMostNamed));
+    return fmt::format("{} {} stalled, or --timeout is too short", fmt::join(names, ", "),
+                       silent_.size() == 1 ? "has" : "have");
+  }
+
+  MPI_Comm ranks_ = copy_of_mpi_world();
+  std::vector<std::string> hosts_;
+  int rank_ = 0;
+  int tag_ = 0;
+  bool calling_ = false;
+  Clock::time_point called_, heard_call_ = Clock::now() - 3 * kTimeToAnswer;
+  std::set<int> silent_;
+};
+
+RollCall* roll_call = nullptr;  // never destroyed, since a static model may wait for its GPU
+
+}  // namespace
+
+void set_timeout(double seconds) {
+  require(seconds > 0, "--timeout must be above 0, not {}", seconds);
+  timeout_seconds = seconds;
+}
+
+void start_roll_calls(std::vector<std::string> hosts) { roll_call = new RollCall(std::move(hosts)); }
+
+void keep_watch(double seconds_waited, const char* waiting_for) {
+  if (roll_call != nullptr && seconds_waited > kSecondsBeforeListening && !mpi_has_ended())
+    roll_call->look(seconds_waited, waiting_for);
+}
+
+}  // namespace mantissa

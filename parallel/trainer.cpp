@@ -1,0 +1,221 @@
+#include "parallel/trainer.h"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "autograd/node.h"
+#include "core/check.h"
+#include "core/device_runtime.h"
+#include "kernels/cpu/team.h"
+#include "kernels/elementwise.h"
+#include "parallel/culprit.h"
+
+namespace mantissa {
+namespace {
+
+constexpr LossScaleOptions kNoLossScale{.initial = 1, .min = 1, .max = 1};
+
+void check_batch(const Batch& batch) {
+  require(batch.inputs.defined() && batch.inputs.shape().rank() >= 1 && batch.samples() >= 1,
+          "a batch needs inputs, with at least one sample along their first axis");
+  require(!batch.targets.defined() ||
+              (batch.targets.shape().rank() >= 1 && batch.targets.shape()[0] == batch.samples()),
+          "a batch's inputs of shape {} and targets of shape {} differ in their samples",
+          batch.inputs.shape(), batch.targets.shape());
+}
+
+float assumed_count(const Batch& batch) {
+  return static_cast<float>(
+      std::max(batch.targets.defined() ? batch.targets.elements() : 0, batch.samples()));
+}
+
+class Gathering : Pinned {
+ public:
+  explicit Gathering(WeightGathers& weights, bool training) : weights_(weights) {
+    weights.begin_pass(training);
+  }
+  ~Gathering() { weights_.end_pass(); }
+
+ private:
+  WeightGathers& weights_;
+};
+
+}  // namespace
+
+Trainer::Trainer(const World& world, Module& model, const EngineOptions& options, Device device)
+    : options(options),
+      device(device),
+      plan(options.precision, model.parameters(), device),
+      shards_(ModelShards::of(model, world, options.layout, options.precision.compute, options.seed, device)),
+      mesh_(shards_->mesh) {}
+
+void Trainer::run_on(Device device, FunctionRef<void()> body) {
+  device == Device::cpu ? cpu::with_team(body) : body();
+}
+
+StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
+  Optimizer& adamw = optimizer();
+  ScaleTable& scales = plan.scales();
+  if (scales.awaits_first_maxima()) {
+    // A scale of 1 would flush small gradients, so a rehearsal of the first step finds its scales.
+    accumulate(batch, loss, {});
+    mesh_.world->maximum(scales.signals());
+    scales.commit(adamw.loss_scales());
+  }
+  const Tensor totals = accumulate(batch, loss, {});
+  shards_->add_gradient_squares(totals.slice(2, 1));
+  mesh_.world->sum(totals);
+  mesh_.world->maximum(scales.signals());
+  shards_->weights.settle();
+  const double lr = adamw.update(steps + 1, {totals.slice(0, 2), totals.slice(2, 1), scales.non_finite()},
+                                 assumed_count(batch));
+  scales.commit(adamw.loss_scales());
+  StepReport report(steps + 1, lr, adamw.state());
+  for (size_t unit = 0; unit < shards_->units.size(); ++unit) shards_->weights.refresh(unit);
+
+  // The step before says whether this one could be a skip too many. Only then need the host wait for this
+  // one.
+  const std::optional<StepReport> before = std::exchange(last_report_, report);
+  const int64_t most_skips = (before ? before->skips_in_a_row() : 0) + 1;
+  if (most_skips >= options.max_skips_in_a_row && report.skipped()) give_up(report, batch, loss);
+  ++steps;
+  samples += batch.samples();
+  return report;
+}
+
+Evaluation Trainer::evaluate(const Batches& batches, const LossFunction& loss) {
+  const NoTape not_training;
+  begin_passes();
+  std::array<double, 2> own{};
+  std::string culprit;
+  for (int64_t index = 0; index < batches.count && culprit.empty(); ++index) {
+    for_each_pass(batches.at(index), {}, [&](const Batch& part, bool /*last*/) {
+      const Loss terms = loss(part);
+      own[0] += terms.sum().value().item();
+      own[1] += terms.count().item();
+      // The ranks that share these samples can only run them again together.
+      if (!culprit.empty() ||
+          mesh_.tensor->largest(!std::isfinite(own[0]) || has_met_non_finite() ? 1 : 0) == 0)
+        return;
+      current_pass().first_non_finite = &culprit;
+      loss(part).sum();
+      if (culprit.empty()) culprit = "the loss";
+    });
+  }
+  shards_->turns.rest();
+  if (mesh_.tensor->rank() != 0) own = {};
+  if (has_met_non_finite() || !culprit.empty()) own[0] = NAN;
+  std::array<double, 2> all{};
+  for (const std::string& bytes :
+       mesh_.world->gather({reinterpret_cast<const char*>(own.data()), sizeof own})) {
+    std::memcpy(own.data(), bytes.data(), sizeof own);
+    all = {all[0] + own[0], all[1] + own[1]};
+  }
+  Evaluation result{all[0] / std::max(all[1], 1.0), std::llround(all[1])};
+  if (std::isfinite(result.loss)) return result;
+  result.non_finite = non_finite_weight(*shards_);
+  if (result.non_finite.empty()) result.non_finite = first_culprit(*mesh_.world, culprit);
+  return result;
+}
+
+Optimizer& Trainer::optimizer() {
+  if (optimizer_) return *optimizer_;
+  double slices = 0;
+  for (const FlatUnit& unit : shards().units) slices += static_cast<double>(unit.masters.bytes());
+  const double gradients = options.layout.shard < Shard::gradients ? mesh_.shards->size() : 1;
+  require_memory(device, (2 + gradients) * slices, mesh_.world->ranks_on_node(),
+                 "training, for the gradients and AdamW's moments,",
+                 "shard the model over more ranks, or make it smaller");
+  shards_->gradients.clear();
+  return optimizer_.emplace(shards_->units, options.optimizer,
+                            options.precision.loss_scaling ? options.loss_scale : kNoLossScale);
+}
+
+ModelShards& Trainer::shards() {
+  require(shards_->holds_parameters(), "a newer Engine has taken over this one's model; use that one");
+  return *shards_;
+}
+
+void Trainer::continue_from(int64_t step, int64_t sample) {
+  steps = step;
+  samples = sample;
+  last_report_ = StepReport(step, 0, optimizer().state());
+}
+
+// Whatever came before, an exception or an assignment to a parameter included, leaves no trace.
+void Trainer::begin_passes() {
+  plan.forget_weights();
+  plan.scales().signals().zero();
+  shards().weights.quantize_slices(plan);
+}
+
+// This rank's share of the batch, in passes of nearly equal size. A rank may have none.
+void Trainer::for_each_pass(const Batch& batch, Pass pass, FunctionRef<void(const Batch&, bool)> run) {
+  check_batch(batch);
+  const int64_t first = ceil_div(batch.samples() * mesh_.share(), mesh_.shares());
+  const int64_t share = ceil_div(batch.samples() * (mesh_.share() + 1), mesh_.shares()) - first;
+  const int64_t passes = ceil_div(
+      share, options.micro_batch > 0 ? std::min(options.micro_batch, batch.samples()) : batch.samples());
+  pass.seed = options.seed;
+  pass.step = steps;
+  pass.plan = &plan;
+  const Autocast autocast(options.precision.compute);
+  const Batch own = batch.slice(first, share).to(device);
+  for (int64_t index = 0; index < passes; ++index) {
+    pass.first_sample = first + share * index / passes;
+    pass.samples = first + share * (index + 1) / passes - pass.first_sample;
+    const PassScope scope(pass);
+    const Gathering gathering(shards_->weights, pass.keeps_maxima);
+    run(own.slice(pass.first_sample - first, pass.samples), index + 1 == passes);
+  }
+}
+
+// Leaves the batch's gradients in the units' slices. Returns this rank's share of the sum of losses and of
+// their count, and a zero.
+Tensor Trainer::accumulate(const Batch& batch, const LossFunction& loss, Pass pass) {
+  begin_passes();
+  shards_->gradients.clear();
+  Tensor totals = Tensor::zeros({3}, DType::fp32, device);
+  const auto add_to = [&](int64_t total, const Tensor& term) {
+    if (mesh_.tensor->rank() == 0)
+      kernels::binary(kernels::Binary::add, totals.slice(total, 1), term, totals.slice(total, 1));
+  };
+  pass.keeps_maxima = true;
+  pass.recomputes = options.layout.recompute;
+  for_each_pass(batch, pass, [&](const Batch& part, bool last) {
+    Tape tape;
+    const Loss terms = loss(part);
+    require(!options.layout.recompute || current_pass().recomputable_stretches > 0,
+            "there is nothing to recompute; wrap the model's blocks in recomputable()");
+    // Only now, since a loss function may run a backward of its own, which completes nothing.
+    current_pass().gradient_is_complete = [&](const Parameter& parameter) {
+      shards_->gradient_is_complete(parameter, last);
+    };
+    terms.backward(tape, optimizer_->backward_seed(assumed_count(batch)));
+    shards_->gradients.end_pass();
+    add_to(0, terms.sum().value());
+    add_to(1, terms.count());
+  });
+  shards_->gradients.finish();
+  return totals;
+}
+
+bool Trainer::has_met_non_finite() { return plan.scales().non_finite().to(Device::cpu).ints()[0] != 0; }
+
+// Repeats the step's passes while looking at every tensor.
+void Trainer::give_up(const StepReport& report, const Batch& batch, const LossFunction& loss) {
+  std::string culprit = non_finite_weight(*shards_);
+  if (culprit.empty()) {
+    accumulate(batch, loss, {.first_non_finite = &culprit});
+    culprit = first_culprit(*mesh_.world, culprit);
+  }
+  if (culprit.empty()) culprit = non_finite_gradient(*shards_);
+  fail(
+      "stopped at step {} after {} skipped steps in a row; the first non-finite tensor is {}. Try a lower "
+      "--lr, or a --precision with more range",
+      report.step(), report.skips_in_a_row(), culprit.empty() ? "the gradient's norm" : culprit);
+}
+
+}  // namespace mantissa

@@ -1,0 +1,109 @@
+#include "parallel/weight_gathers.h"
+
+#include <algorithm>
+#include <span>
+
+#include <numeric>
+#include <utility>
+#include "core/check.h"
+
+namespace mantissa {
+
+WeightGathers::WeightGathers(const std::vector<FlatUnit>& units, const Communicator& shards,
+                             const Turns& turns, bool recomputes)
+    : units_(units),
+      shards_(shards),
+      turns_(turns),
+      ahead_(ahead_on(units.at(0).masters.device())),
+      horizon_(recomputes ? kHorizonWithRecompute : ahead_),
+      refreshes_(units.size()),
+      quantized_slices_(units.size()) {}
+
+Tensor WeightGathers::whole(size_t unit, DType dtype) {
+  const FlatUnit& slices = units_[unit];
+  const bool is_working = slices.working().dtype() == dtype || !slices.rounded.defined();
+  if (shards_.size() == 1) return is_working ? slices.working() : slices.masters;
+  if (!is_working || !slices.kept.defined())
+    return fetch({is_working ? Request::Kind::working : Request::Kind::masters, unit});
+  refreshes_[unit].join();
+  return slices.kept;
+}
+
+QuantizedTensor WeightGathers::codes(size_t unit) {
+  QuantizedTensor matrix = quantized_slices_[unit];
+  if (!matrix.defined()) return matrix;
+  const Shape& shape = units_[unit].segments[0].shape;
+  matrix.rows = shape[0];
+  matrix.columns = shape[1];
+  matrix.codes = fetch({Request::Kind::codes, unit}).slice(0, shape.elements()).reshape(shape);
+  return matrix;
+}
+
+void WeightGathers::serve(Request request) { begin(request); }
+
+void WeightGathers::quantize_slices(const PrecisionPlan& plan) {
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    quantized_slices_[unit] = {};
+    if (units_[unit].kept.defined()) continue;
+    if (const auto reading = plan.reading_by_slices(*units_[unit].segments[0].parameter)) {
+      const Tensor& slice = units_[unit].working();
+      const int64_t columns = std::gcd(slice.elements(), 1024);
+      quantized_slices_[unit] = kernels::quantize(slice.reshape({slice.elements() / columns, columns}),
+                                                  reading->spec, reading->options);
+    }
+  }
+}
+
+void WeightGathers::begin_pass(bool training) { forecast_ = &last_passes_[training ? 1 : 0]; }
+
+void WeightGathers::end_pass() {
+  std::exchange(forecast_, nullptr)->resize(std::exchange(requests_, 0));
+  held_.clear();
+}
+
+void WeightGathers::refresh(size_t unit) {
+  if (units_[unit].kept.defined()) refreshes_[unit] = shards_.gather_slices(units_[unit].kept);
+}
+
+void WeightGathers::settle() {
+  for (Pending& refresh : refreshes_) refresh.join();
+}
+
+WeightGathers::Gathered WeightGathers::begin(Request request) const {
+  const FlatUnit& unit = units_[request.unit];
+  Tensor slice = request.kind == Request::Kind::masters ? unit.masters : unit.working();
+  if (request.kind == Request::Kind::codes) slice = quantized_slices_[request.unit].codes.flat();
+  const Tensor whole = Tensor::empty({unit.length}, slice.dtype(), slice.device());
+  shards_.own_slice(whole).copy_from(slice);
+  return {request, whole, shards_.gather_slices(whole)};
+}
+
+Tensor WeightGathers::fetch(Request request) {
+  require(in_pass(),
+          "{} is sharded, so only a loss function can use it; all ranks together can call its gathered()",
+          units_[request.unit].segments[0].parameter->name());
+  if (requests_ == 0 || (*forecast_)[requests_ - 1] != request) advance_to(request);
+  Gathered& found = *std::ranges::find(held_, request, &Gathered::request);
+  found.arrival.join();
+  return found.whole;
+}
+
+void WeightGathers::advance_to(Request request) {
+  const size_t place = requests_++;
+  if (place >= forecast_->size() || (*forecast_)[place] != request) {
+    forecast_->resize(place);  // the rest of it is void
+    forecast_->push_back(request);
+  }
+  const auto within = [&](size_t distance) {
+    return std::span(*forecast_).subspan(place, std::min(distance + 1, forecast_->size() - place));
+  };
+  std::erase_if(
+      held_, [&](const Gathered& held) { return std::ranges::count(within(horizon_), held.request) == 0; });
+  for (const Request& next : within(ahead_)) {
+    if (std::ranges::count(held_, next, &Gathered::request) > 0) continue;
+    turns_.await(next);
+    held_.push_back(begin(next));
+  }
+}
+
+}  // namespace mantissa

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/device.h"
+#include "recipes/estimates/workload.h"
+
+namespace mantissa::estimates {
+
+// Bytes on one rank, at the moment when it holds the most.
+struct Memory {
+  double weights = 0;  // the copies that GEMMs read: rounded, quantised and gathered
+  double masters = 0;
+  double moments = 0;
+  double gradients = 0;
+  double activations = 0;  // with the batch and the logits
+  double workspace = 0;    // of GEMMs, attention, collectives and the export
+
+  double total() const { return weights + masters + moments + gradients + activations + workspace; }
+};
+
+// `threads` matters on the CPU only.
+Memory training_memory(const Workload& work, Device device, int threads);
+double evaluation_bytes(const Workload& work, Device device);
+
+}  // namespace mantissa::estimates

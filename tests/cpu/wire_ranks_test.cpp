@@ -1,0 +1,42 @@
+// What really travels, counted through MPI's profiling interface.
+#include <mpi.h>
+
+#include "recipes/estimates/roofline.h"
+#include "tests/support/layouts.h"
+
+namespace {
+double bytes_sent = 0;
+}
+
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+int MPI_Isend(const void* bytes, int count, MPI_Datatype type, int target, int tag, MPI_Comm ranks,
+              MPI_Request* request) {
+  bytes_sent += count;
+  return PMPI_Isend(bytes, count, type, target, tag, ranks, request);
+}
+
+namespace mantissa::test {
+namespace {
+
+TEST(RanksOnTheWire, SendWhatThePlanSays) {
+  const int ranks = World().size();
+  const TransformerConfig config{
+      .layers = 3, .heads = ranks, .width = int64_t{32} * ranks, .context = 16, .vocab = 50};
+  for (const char* preset : {"fp32", "bf16", "fp8-delayed"}) {
+    for (Layout layout : every_layout(ranks)) {
+      layout.recompute = preset == std::string("bf16");
+      layout.gradient_wire = preset == std::string("fp8-delayed") ? DType::bf16 : DType::fp32;
+      const int64_t batch = int64_t{2} * ranks;
+      TinyTraining run(config, {.precision = Precision(preset), .micro_batch = 1, .layout = layout});
+      run.step(batch);
+      bytes_sent = 0;
+      run.step(batch);
+      const double planned =
+          estimates::traffic_of({config, Precision(preset), 16, batch, 1, ranks, layout}).total();
+      EXPECT_NEAR(bytes_sent / planned, 1, 0.03) << preset << ": " << describe(layout, ranks);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace mantissa::test

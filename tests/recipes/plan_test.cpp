@@ -1,0 +1,81 @@
+#include <algorithm>
+#include "core/check.h"
+#include "tests/support/workspace.h"
+
+namespace mantissa::test {
+namespace {
+
+// Llama 2's.
+constexpr const char* kSevenBillion =
+    "mantissa plan --arch llama --layers 32 --heads 32 --width 4096 --mlp-width 11008 --vocab 32000 "
+    "--context 4096 ";
+
+class Plan : public Workspace {
+ protected:
+  Plan() { write("text.txt", sample_text(3000)); }
+
+  // Checks the plan against it.
+  double measured_peak(int ranks, const std::string& flags) const {
+    const std::string all = "--data text.txt --threads 1 --steps 2 --save-every 0 --json " + flags;
+    const double measured =
+        run((ranks > 1 ? mpirun(ranks) : "") + "mantissa train " + all).json()["peak_bytes_per_rank"];
+    const double planned =
+        run(fmt::format("mantissa plan --ranks {} {}", ranks, all)).json()["peak_bytes_per_rank"];
+    EXPECT_NEAR(planned / measured, 1, 0.1) << flags;
+    return measured;
+  }
+};
+
+TEST_F(Plan, PredictsAPeakThatFallsWithEachStage) {
+  Doubles peaks;
+  for (const char* layout : {"none", "optimizer", "gradients", "full", "full --recompute"})
+    peaks.push_back(measured_peak(2, std::string("--shard ") + layout));
+  for (size_t stage = 1; stage < peaks.size(); ++stage) EXPECT_LT(peaks[stage], peaks[stage - 1]) << stage;
+  EXPECT_LT(measured_peak(2, "--tensor-parallel 2 --micro-batch 6"), peaks[0]);
+}
+
+TEST_F(Plan, PredictsThePeakOfOtherModelsAndPrecisions) {
+  measured_peak(1, "--precision fp32");
+  measured_peak(1, "--precision mxfp4-mxfp6 --arch llama --kv-heads 2 --vocab 5000");
+  measured_peak(4, "--precision fp8-delayed --width 256 --batch 2 --shard full --tensor-parallel 2");
+}
+
+TEST_F(Plan, GivesTheTextbookFiguresForALargeModel) {
+  const Json plan =
+      run(kSevenBillion + std::string("--batch 1024 --ranks 1024 --shard optimizer --gpu H100 --json"))
+          .json();
+  constexpr double kParameters = 6738415616;
+  EXPECT_EQ(plan["parameters"], kParameters);
+  EXPECT_NEAR(plan["memory"]["moments"].get<double>() / (8 * kParameters / 1024), 1, 1e-3);
+  EXPECT_NEAR(plan["memory"]["weights"].get<double>() / (2 * kParameters), 1, 1e-3);
+  EXPECT_NEAR(plan["wire_bytes_per_step"].get<double>() / (6 * kParameters), 1, 2e-3);
+  // Six operations for each parameter and token, and then attention and the kernels that only move memory.
+  EXPECT_NEAR(plan["roofline"]["compute_ms"].get<double>() / (6 * kParameters * 4096 / 989e9), 1.2, 0.15);
+  const Json& bf16 = *std::ranges::find(plan["serving"], "bf16",
+                                        [](const Json& row) { return row["format"].get<std::string>(); });
+  EXPECT_EQ(bf16["weight_bytes"], 2 * kParameters);
+  EXPECT_EQ(bf16["kv_cache_bytes_per_sequence"], 4096.0 * (512 << 10));
+  EXPECT_NEAR(bf16["compute_bound_batch"].get<double>() / (989 / 3.35), 1.1, 0.05);
+}
+
+TEST_F(Plan, FindsALayoutThatFitsOrSaysThatNoneDoes) {
+  const std::string command = kSevenBillion + std::string("--batch 64 --gpu a100 ");
+  const Json plan = run(command + "--ranks 8 --json").json();
+  EXPECT_EQ(plan["roofline"]["fits"], false);
+  const Json taken = run(command + "--ranks 8 --json " + plan["cheapest"]["flags"].get<std::string>()).json();
+  EXPECT_EQ(taken["roofline"], plan["cheapest"]);
+  EXPECT_LT(taken["peak_bytes_per_rank"], 80e9);
+  EXPECT_TRUE(mentions(run(command).out, {"estimates", "does not fit", "no layout fits"}));
+  EXPECT_EQ(run("mantissa plan --json").json()["cheapest"]["flags"], "--shard none");
+}
+
+TEST_F(Plan, RefusesWhatTrainWould) {
+  EXPECT_TRUE(run("mantissa plan --ranks 12 --heads 8 --tensor-parallel 3")
+                  .refused({"--tensor-parallel 3", "12 ranks", "8 heads", "1, 2, 4"}));
+  EXPECT_TRUE(run("mantissa plan --gpu v100").refused({"--gpu", "h200"}));
+  EXPECT_TRUE(run("mantissa plan --shard zero").refused({"--shard", "gradients"}));
+  EXPECT_TRUE(run("mantissa plan --ranks 0").refused({"--ranks"}));
+}
+
+}  // namespace
+}  // namespace mantissa::test
