@@ -78,7 +78,12 @@ std::optional<kernels::Reading> LayerPlan::reading_by_slices() const {
   const auto& [spec, name, entry] = weights_.first;
   const bool unpadded = std::ranges::all_of(
       weight_.local_shape(), [](int64_t size) { return size % QuantizedTensor::kRowPadding == 0; });
-  if (!weights_.alike() || entry < 0 || !table_->multiplier(entry).defined() || !unpadded ||
+  // The ranks of a split layer must decide alike, or their shard groups would take turns in different orders.
+  const Communicator* others = ParameterHome::of(weight_).split_over();
+  const bool even = others == nullptr || std::ranges::all_of(weight_.split()->sections, [&](int64_t size) {
+                      return size % others->size() == 0;
+                    });
+  if (!even || !weights_.alike() || entry < 0 || !table_->multiplier(entry).defined() || !unpadded ||
       spec.rounding != Rounding::nearest_even || spec.format.element.bits != 8 ||
       spec.format.block_scale != BlockScale::none) {
     return {};
@@ -134,7 +139,7 @@ kernels::Orientations LayerPlan::weights(int64_t outputs, Wanted wanted) {
   }
   if (quantized_weights_.over_columns.rows != outputs ||
       (wanted.second && !quantized_weights_.over_rows.matrix.defined())) {
-    quantized_weights_ = quantized(true, wanted.second || is_recording());
+    quantized_weights_ = quantized(true, wanted.second || is_training());
   }
   return quantized_weights_;
 }

@@ -43,8 +43,11 @@ int open_as(const std::filesystem::path& path, File::Mode mode) {
 void sync_folder(const std::filesystem::path& folder) {
   const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) return;
-  fsync(descriptor);
+  const int failure = fsync(descriptor) == 0 ? 0 : errno;
   close(descriptor);
+  // The first two mean that this file system has no such thing.
+  require(failure == 0 || failure == EINVAL || failure == ENOTSUP, "cannot write {}: {}", folder,
+          std::generic_category().message(failure));
 }
 
 std::filesystem::path draft_of(const std::filesystem::path& path) {
@@ -99,7 +102,10 @@ void File::sync() {
   if (fsync(descriptor_) != 0) fail_to("write");
 }
 
-bool File::try_lock() { return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
+File::Lock File::try_lock() {
+  if (flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return Lock::taken;
+  return errno == EWOULDBLOCK ? Lock::busy : Lock::unsupported;
+}
 
 void File::finish() {
   sync();

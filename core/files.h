@@ -22,6 +22,8 @@ class File : Pinned {
     scratch,  // a nameless one in the folder `path`, gone when closed
   };
 
+  enum class Lock { taken, busy, unsupported };
+
   File(std::filesystem::path path, Mode mode);
   ~File();
 
@@ -32,9 +34,8 @@ class File : Pinned {
   void append(std::string_view bytes);
   void truncate(int64_t size);
   void sync();
-  // False if another holds the lock, which ends with its file or its process. A file system without locks has
-  // no holder.
-  bool try_lock();
+  // A lock ends with its file or its process.
+  Lock try_lock();
   // Makes the content durable and closes, which is where some file systems first report a full disk.
   void finish();
 

@@ -14,6 +14,15 @@
 
 namespace mantissa {
 
+namespace {
+
+// Every rank throws it, so they can still make collectives.
+struct CommonError : Error {
+  using Error::Error;
+};
+
+}  // namespace
+
 class Checkpoints::Keeper {
  public:
   Keeper(Trainer& trainer, std::filesystem::path run, const CheckpointOptions& options)
@@ -25,7 +34,10 @@ class Checkpoints::Keeper {
     require(options.every >= 0, "--save-every must be 0, for only on a signal, or more, not {}",
             options.every);
     require(options.keep >= 1, "--keep must be at least 1, not {}", options.keep);
-    on_first_rank([&] { shelf_.emplace(run_); });
+    on_first_rank([&] {
+      if (!shelf_.emplace(run_).is_locked())
+        say(fmt::format("the file system of {} has no locks, so nothing keeps a second job out", run_));
+    });
     on_all_ranks([&] {
       std::error_code unseen;
       require(
@@ -82,7 +94,7 @@ class Checkpoints::Keeper {
     const std::filesystem::path draft = Shelf::draft_of(checkpoint);
     try {
       write(draft);
-    } catch (const Error& error) {
+    } catch (const CommonError& error) {
       std::error_code ignored;
       if (shelf_) remove_all(draft, ignored);
       ranks_.largest(0);  // or the end of another rank could end this one first
@@ -112,7 +124,7 @@ class Checkpoints::Keeper {
   }
 
   void on_all_ranks(FunctionRef<void()> action) const {
-    if (const std::string message = first_error(action); !message.empty()) throw Error(message);
+    if (const std::string message = first_error(action); !message.empty()) throw CommonError(message);
   }
 
   void on_first_rank(FunctionRef<void()> action) const {
@@ -162,10 +174,10 @@ class Checkpoints::Keeper {
   void write(const std::filesystem::path& draft) {
     Manifest manifest;
     manifest.set_version(kCheckpointVersion);
-    store_progress(trainer_, settings_, manifest);
-    describe_parameters(trainer_, manifest);
     std::string own;
     on_all_ranks([&] {
+      store_progress(trainer_, settings_, manifest);
+      describe_parameters(trainer_, manifest);
       make_folder(draft);
       own = write_rank_file(trainer_, manifest, draft).SerializeAsString();
     });

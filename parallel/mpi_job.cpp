@@ -1,7 +1,10 @@
 #include "parallel/mpi_job.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 
@@ -13,7 +16,8 @@ namespace {
 
 // MPI_Finalize waits for every rank, so a rank that has failed must not call it.
 void finalize_after_success(int exit_status, void* /*unused*/) {
-  if (exit_status == 0 && !mpi_has_ended()) MPI_Finalize();
+  if (exit_status != 0) return stop_other_ranks();
+  if (!mpi_has_ended()) MPI_Finalize();
 }
 
 }  // namespace
@@ -50,6 +54,15 @@ bool mpi_has_ended() {
 bool under_launcher() {
   return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"},
                              [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
+void stop_other_ranks() {
+  int started = 0;
+  MPI_Initialized(&started);
+  if (started == 0 || mpi_has_ended() || std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) return;
+  std::fflush(nullptr);
+  alarm(3);  // in case the launcher does not answer
+  MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
 std::string mpi_version() {

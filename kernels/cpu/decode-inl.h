@@ -72,6 +72,8 @@ class RowDecoder {
 
  private:
   static constexpr hn::ScalableTag<uint8_t> kAllBytes{};
+  static constexpr int64_t kLineFloats = 16;
+  static constexpr int64_t kRowsAhead = 12;
 
   // Each lane fetches the two bytes that hold its code, and shifts the code to its top.
   void prepare_unpacking() {
@@ -88,6 +90,8 @@ class RowDecoder {
     const int64_t stride = stride_;
     Values values = Values(matrix_.codes) + (first_row * stride + first_);
     for (int64_t row = 0; row < rows; ++row, values = values + stride) {
+      // A short piece of each long row is no stream that the processor would follow by itself.
+      for (int64_t i = 0; i < count + kLineFloats; i += kLineFloats) values.prefetch(kRowsAhead * stride + i);
       for (int64_t i = 0; i < count; i += kLanes) sink(row, i, values.load(i));
     }
   }

@@ -24,8 +24,8 @@ const std::filesystem::path& created(const std::filesystem::path& folder) {
 Shelf::Shelf(const std::filesystem::path& run) : run_(run), lock_(lock_of(created(run)), File::Mode::append) {
   using namespace std::chrono_literals;
   // The ranks of a job that was killed outlive its launcher by a moment.
-  for (const auto deadline = std::chrono::steady_clock::now() + 3s; !lock_.try_lock();
-       std::this_thread::sleep_for(20ms)) {
+  for (const auto deadline = std::chrono::steady_clock::now() + 3s;
+       (locked_ = lock_.try_lock()) == File::Lock::busy; std::this_thread::sleep_for(20ms)) {
     require(std::chrono::steady_clock::now() < deadline,
             "another job is running in {}, and holds its lock; stop that job, or choose another --out", run);
   }

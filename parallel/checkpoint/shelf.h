@@ -18,6 +18,7 @@ class Shelf : Pinned {
   static std::filesystem::path checkpoint_of(const std::filesystem::path& run, int64_t step);
   static std::filesystem::path draft_of(const std::filesystem::path& checkpoint);
 
+  bool is_locked() const { return locked_ == File::Lock::taken; }
   // The newest first.
   std::vector<int64_t> steps() const;
   void keep_newest(int64_t count) const;
@@ -27,6 +28,7 @@ class Shelf : Pinned {
  private:
   std::filesystem::path run_;
   File lock_;
+  File::Lock locked_ = File::Lock::busy;
 };
 
 }  // namespace mantissa

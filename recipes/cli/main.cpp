@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "parallel/checkpoint/signals.h"
+#include "parallel/mpi_communicator.h"
 #include "recipes/cli/command.h"
 
 int main(int argc, char** argv) {
@@ -28,5 +29,6 @@ int main(int argc, char** argv) {
   }
   // After a failure, the exit handlers of MPI's and NVIDIA's libraries may wait for ranks that never come.
   std::fflush(stdout);
+  stop_other_ranks();
   std::_Exit(1);
 }

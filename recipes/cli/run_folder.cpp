@@ -49,6 +49,17 @@ void RunFolder::require_unused(const std::filesystem::path& path) {
   }
 }
 
+void RunFolder::require_repeat(const std::filesystem::path& path, const TrainConfig& config) {
+  std::error_code absent;
+  if (!exists(path / kSummary, absent) || !exists(path / kConfig, absent)) return;
+  const std::vector<std::string> changes = changes_from(path / kConfig, config);
+  if (changes.empty()) return;
+  fail(
+      "{} holds a finished run with another {}, and no checkpoint; choose another --out, or replace it with "
+      "--allow-changes",
+      path, changes[0]);
+}
+
 std::filesystem::path RunFolder::create_next() {
   make_folder("runs");
   for (int number = 1;; ++number) {

@@ -2,6 +2,7 @@
 
 #include "parallel/engine.h"
 #include "recipes/cli/event_file.h"
+#include "recipes/cli/train_config.h"
 
 namespace mantissa::cli {
 
@@ -25,6 +26,9 @@ class RunFolder {
  public:
   // Throws if the folder holds a run already, or cannot be one.
   static void require_unused(const std::filesystem::path& path);
+
+  // Throws if starting afresh would replace a finished run by one that is trained otherwise.
+  static void require_repeat(const std::filesystem::path& path, const TrainConfig& config);
 
   // Creates the next free runs/NNN.
   static std::filesystem::path create_next();

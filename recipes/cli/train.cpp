@@ -91,6 +91,7 @@ class Run {
             folder_, first_step_, config_.steps());
     if (!world_.is_first()) return;
     if (!resume) RunFolder::require_unused(folder_);  // again, now that it is locked
+    if (first_step_ == 0 && !allow_changes) RunFolder::require_repeat(folder_, config_);
     out_.emplace(folder_, config_to_repeat(config_), first_step_);
   }
 

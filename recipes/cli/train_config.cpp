@@ -2,6 +2,7 @@
 
 #include <google/protobuf/io/tokenizer.h>
 #include <google/protobuf/text_format.h>
+#include <google/protobuf/util/message_differencer.h>
 
 #include <algorithm>
 #include <array>
@@ -144,6 +145,22 @@ TrainConfig read_config(const std::string& file, protobuf::TextFormat::ParseInfo
   return config;
 }
 
+TrainConfig spelled_out(TrainConfig config) {
+  config.set_version(kConfigVersion);
+  config.clear_out();
+  for (const FieldHelp& row : kHelp) {
+    const bool from_folder = config.has_init() && std::string_view(row.group) == kModel;
+    if (const Field& field = field_of(row); field.has_default_value() && !from_folder) {
+      set_field(config, field, row.field, text_of(config, field));
+    }
+  }
+  for (auto* paths : {config.mutable_data(), config.mutable_val_data()}) {
+    for (std::string& path : *paths) path = std::filesystem::absolute(path);
+  }
+  if (config.has_init()) config.set_init(std::filesystem::absolute(config.init()).native());
+  return config;
+}
+
 }  // namespace
 
 std::vector<Flag> train_flags(TrainConfig& given) {
@@ -197,24 +214,28 @@ std::string MergedConfig::with_lines(const std::string& message) const {
   return located;
 }
 
-std::string config_to_repeat(TrainConfig config) {
-  config.set_version(kConfigVersion);
-  config.clear_out();
-  for (const FieldHelp& row : kHelp) {
-    const bool from_folder = config.has_init() && std::string_view(row.group) == kModel;
-    if (const Field& field = field_of(row); field.has_default_value() && !from_folder) {
-      set_field(config, field, row.field, text_of(config, field));
-    }
-  }
-  for (auto* paths : {config.mutable_data(), config.mutable_val_data()}) {
-    for (std::string& path : *paths) path = std::filesystem::absolute(path);
-  }
-  if (config.has_init()) config.set_init(std::filesystem::absolute(config.init()).native());
+std::string config_to_repeat(const TrainConfig& config) {
   protobuf::TextFormat::Printer printer;
   printer.SetUseUtf8StringEscaping(true);
   std::string text;
-  printer.PrintToString(config, &text);
+  printer.PrintToString(spelled_out(config), &text);
   return text;
+}
+
+std::vector<std::string> changes_from(const std::string& file, const TrainConfig& config) {
+  const TrainConfig earlier = spelled_out(MergedConfig(file, {}).config());
+  const TrainConfig asked = spelled_out(config);
+  std::vector<std::string> flags;
+  for (const FieldHelp& row : kHelp) {
+    const std::string_view group = row.group;
+    if (group == "Run" || group == "Layout" || row.field == std::string_view("steps") ||
+        row.field == std::string_view("micro_batch"))
+      continue;
+    const std::vector fields{&field_of(row)};
+    if (!protobuf::util::MessageDifferencer().CompareWithFields(earlier, asked, fields, fields))
+      flags.push_back(flag_of(row.field));
+  }
+  return flags;
 }
 
 }  // namespace mantissa::cli

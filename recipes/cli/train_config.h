@@ -31,6 +31,9 @@ class MergedConfig {
 };
 
 // With the defaults spelled out and paths absolute, and without `out`, so that it runs again from anywhere.
-std::string config_to_repeat(TrainConfig config);
+std::string config_to_repeat(const TrainConfig& config);
+
+// The flags in which `config` asks for another training than the file that `config_to_repeat` wrote does.
+std::vector<std::string> changes_from(const std::string& file, const TrainConfig& config);
 
 }  // namespace mantissa::cli

@@ -52,8 +52,9 @@ class Sizes {
         std::ceil(tokens_ /
                   std::max(std::floor(static_cast<double>(Logits::chunk_on(device_)) / vocab), 1.0));
     const double rounded = rounds_again(work_.precision.fallback) ? kFp32 : 0;
+    // In a single chunk the rounded head has gone before its gradient comes.
     Memory memory{
-        .weights = gathered(work_.head().elements() * (compute_ + rounded)),
+        .weights = gathered(work_.head().elements() * (compute_ + (rows < tokens_ ? rounded : 0))),
         .activations = rows * (vocab * (kFp32 + (training ? compute_ + rounded : 0)) + width_ * rounded)};
     if (!training) return memory;
     memory.gradients = work_.gradients_pass() ? work_.head().elements() * kFp32 : 0;

@@ -95,6 +95,13 @@ TEST_F(Resume, AChangeIsNamedAndNothingIsLost) {
                        {"--batch was 5 and is 3", "step 5/5"}));
 }
 
+TEST_F(Resume, WithoutACheckpointItRepeatsAFinishedRunButReplacesNone) {
+  const std::string train = tiny("--steps 3 --out run --save-every 0 --resume ");
+  ASSERT_EQ(run(train + "&& " + train + "--recompute").status, 0);
+  EXPECT_TRUE(run(train + "--seed 2").refused({"finished run", "--seed", "--allow-changes"}));
+  EXPECT_EQ(metrics("run", "loss").size(), 3);
+}
+
 // Four ranks wrote it, with every layer split and sharded.
 TEST_F(Resume, ACheckpointOfVersionOneOpens) {
   copy_fixture("v1/run", "run");
