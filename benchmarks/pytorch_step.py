@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 import time
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
 
@@ -53,21 +55,36 @@ def adamw(model: nn.Module) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.99), fused=True)
 
 
+def spread(model: Gpt, wrapper: str) -> nn.Module:
+    """Over the ranks that `torchrun` started."""
+    distributed.init_process_group("gloo")
+    if wrapper == "ddp":
+        copied: nn.Module = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return copied
+    mesh = distributed.device_mesh.init_device_mesh("cpu", (distributed.get_world_size(),))
+    for module in [*model.body[:-1], model]:
+        fully_shard(module, mesh=mesh)
+    return model
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     for name in ("layers", "heads", "width", "context", "batch", "steps", "threads"):
         parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--wrapper", choices=["ddp", "fsdp"])
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     text = torch.frombuffer(bytearray(args.data.read_bytes()), dtype=torch.uint8)
-    model = Gpt(args.layers, args.heads, args.width, args.context)
+    gpt = Gpt(args.layers, args.heads, args.width, args.context)
+    model = spread(gpt, args.wrapper) if args.wrapper else gpt
+    share = args.batch // int(os.environ.get("WORLD_SIZE", 1))
     optimizer = adamw(model)
     step_ms = []
     for step in range(1, args.steps + 1):
         start = time.perf_counter()
         optimizer.param_groups[0]["lr"] = optimizer.param_groups[1]["lr"] = 1e-3 * min(step / 100, 1)
-        firsts = torch.randint(len(text) - args.context, (args.batch, 1))
+        firsts = torch.randint(len(text) - args.context, (share, 1))
         windows = text[firsts + torch.arange(args.context + 1)].long()
         loss = functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
         optimizer.zero_grad()
@@ -76,7 +93,10 @@ def main() -> None:
         optimizer.step()
         loss.item()
         step_ms.append(1000 * (time.perf_counter() - start))
-    print(json.dumps({"version": torch.__version__, "step_ms": step_ms}))
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps({"version": torch.__version__, "step_ms": step_ms}))
+    if args.wrapper:
+        distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def compare(size: str, data: Path, precisions: list[str], rounds: int, threads: 
         times[PEER].append(settled(json.loads(peer.stdout)["step_ms"]))
         peaks[PEER].append(peer.peak_resident_bytes)
         for precision in precisions:
-            ours = train(1, precision=precision, eval_tokens=1, **flags)
+            ours = train(1, precision=precision, eval_tokens=1, save_every=0, **flags)
             times[precision].append(settled([step["step_ms"] for step in ours.steps]))
             peaks[precision].append(ours.process.peak_resident_bytes)
 
