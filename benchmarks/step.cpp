@@ -40,13 +40,16 @@ Tensor random_ids(const Shape& shape, int64_t vocabulary, std::mt19937& generato
   return ids;
 }
 
-void measure(const Model& size, const Precision& precision, int64_t micro_batch) {
+void measure(const Model& size, const Precision& precision, int64_t micro_batch, Shard shard) {
   constexpr int kWarmUp = 3;
   const int steps = size.passes == 1 ? 20 : 5;
   const World world;
   Transformer model(size.config);
   Engine engine(world, model,
-                {.precision = precision, .optimizer = {.lr = 1e-5}, .micro_batch = micro_batch});
+                {.precision = precision,
+                 .optimizer = {.lr = 1e-5},
+                 .micro_batch = micro_batch,
+                 .layout = {.shard = shard}});
   const Shape shape{micro_batch * size.passes * world.size(), size.config.context};
   std::mt19937 generator(1);  // NOLINT(cert-msc51-cpp): every rank needs the same batch
   const Batch batch{random_ids(shape, size.config.vocab, generator),
@@ -70,8 +73,9 @@ void measure(const Model& size, const Precision& precision, int64_t micro_batch)
 
 int main(int argc, char** argv) try {
   using namespace mantissa;
-  require(argc == 4, "usage: mantissa_step MODEL PRECISION MICRO_BATCH");
-  measure(row_named(kModels, argv[1], "model"), Precision(argv[2]), std::stoll(argv[3]));
+  require(argc == 4 || argc == 5, "usage: mantissa_step MODEL PRECISION MICRO_BATCH [SHARD]");
+  measure(row_named(kModels, argv[1], "model"), Precision(argv[2]), std::stoll(argv[3]),
+          shard_named(argc == 5 ? argv[4] : "none"));
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

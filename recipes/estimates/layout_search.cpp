@@ -52,7 +52,8 @@ bool fits(const Workload& work, const GpuSheet& gpu) {
   return training_memory(work, Device::cuda, 1).total() <= kUsableShare * gpu.usable_gib * 0x1p30;
 }
 
-std::optional<Workload> cheapest_layout(Workload work, const GpuSheet& gpu) {
+std::optional<Workload> cheapest_layout(const Workload& given, const GpuSheet& gpu) {
+  Workload work = given;
   std::optional<Workload> best;
   for (const Layout& layout : layouts_for(work)) {
     work.layout = layout;
@@ -60,6 +61,8 @@ std::optional<Workload> cheapest_layout(Workload work, const GpuSheet& gpu) {
         (!best || step_time(work, gpu).total() < kWorthwhile * step_time(*best, gpu).total()))
       best = work;
   }
+  if (fits(given, gpu) && (!best || step_time(given, gpu).total() < step_time(*best, gpu).total()))
+    return given;
   return best;
 }
 

@@ -12,6 +12,6 @@ constexpr double kUsableShare = 0.9;
 bool fits(const Workload& work, const GpuSheet& gpu);
 // The same work with the layout and micro-batch that fit and take the least time; of nearly equal ones, the
 // plainest.
-std::optional<Workload> cheapest_layout(Workload work, const GpuSheet& gpu);
+std::optional<Workload> cheapest_layout(const Workload& given, const GpuSheet& gpu);
 
 }  // namespace mantissa::estimates
