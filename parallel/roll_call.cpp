@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/check.h"
+#include "parallel/checkpoint/signals.h"
 #include "parallel/mpi_job.h"
 #include "parallel/world.h"
 
@@ -17,6 +18,8 @@ using namespace std::chrono_literals;
 
 constexpr auto kTimeToAnswer = 2s;
 constexpr double kSecondsBeforeListening = 0.05;  // so that an ordinary wait costs nothing
+// A scheduler sends SIGTERM when a rank has died, too, and then the step that is to be saved never ends.
+constexpr double kSecondsAfterSigterm = 4;
 constexpr size_t kMostNamed = 8;
 
 double timeout_seconds = 600;
@@ -31,11 +34,16 @@ class RollCall {
 
   void look(double seconds_waited, const char* waiting_for) {
     listen();
-    if (seconds_waited <= timeout_seconds) {
+    const bool hurried = SaveSignals::stop_is_waiting() && seconds_waited > kSecondsAfterSigterm;
+    if (seconds_waited <= timeout_seconds && !hurried) {
       calling_ = false;
     } else if (calling_) {
-      if (Clock::now() > called_ + kTimeToAnswer)
-        fail("timed out after {} s in {}: {}", timeout_seconds, waiting_for, verdict());
+      if (Clock::now() < called_ + kTimeToAnswer) return;
+      if (seconds_waited > timeout_seconds)
+        fail("timed out after {} s in {}: {}, or --timeout is too short", timeout_seconds, waiting_for,
+             verdict());
+      if (!silent_.empty()) fail("stopped by SIGTERM without a save, since {} or died", verdict());
+      calling_ = false;
     } else if (Clock::now() >
                heard_call_ + 3 * kTimeToAnswer) {  // or we would blame that caller, who is about to leave
       call();
@@ -77,16 +85,14 @@ class RollCall {
 
   std::string verdict() const {
     if (silent_.empty()) {
-      return "every rank is waiting, so a GPU or a link has stalled, the ranks make different calls, or "
-             "--timeout is too short";
+      return "every rank is waiting, so a GPU or a link has stalled, or the ranks make different calls";
     }
     std::vector<std::string> names;
     for (const int rank : silent_) {
       if (names.size() < kMostNamed) names.push_back(fmt::format("rank {} on {}", rank, hosts_[rank]));
     }
     if (silent_.size() > kMostNamed) names.push_back(fmt::format("and {} more", silent_.size() - kMostNamed));
-    return fmt::format("{} {} stalled, or --timeout is too short", fmt::join(names, ", "),
-                       silent_.size() == 1 ? "has" : "have");
+    return fmt::format("{} {} stalled", fmt::join(names, ", "), silent_.size() == 1 ? "has" : "have");
   }
 
   MPI_Comm ranks_ = copy_of_mpi_world();

@@ -28,6 +28,8 @@ SaveSignals::SaveSignals() {
 
 SaveSignals::~SaveSignals() { sigaction(SIGTERM, &earlier_, nullptr); }
 
+bool SaveSignals::stop_is_waiting() { return wants_stop; }
+
 SaveRequest SaveSignals::take() {
   const bool save = wants_save.exchange(false);
   if (wants_stop.exchange(false)) return SaveRequest::save_and_stop;

@@ -20,6 +20,7 @@ class SaveSignals : Pinned {
 
   // The strongest that has come since the last call.
   static SaveRequest take();
+  static bool stop_is_waiting();
 
  private:
   struct sigaction earlier_ {};

@@ -70,19 +70,20 @@ class Run {
         validation_(consecutive_windows(data_.validation, plan_.windows, config.eval_tokens())),
         model_(plan_.model),
         engine_(world, with_weights(model_, plan_), plan_.engine),
-        paths_(describe_paths()) {}
+        paths_(describe_paths()),
+        settings_(plan_.settings(config, data_.training)) {
+    world.communicator().largest(0);  // a rank that has failed by now leaves no folder behind
+  }
 
   void open_folder(bool resume, bool allow_changes) {
-    const RunSettings settings = plan_.settings(config_, data_.training);
     const Communicator& ranks = world_;
-    ranks.largest(0);  // a rank that has failed by now leaves no folder behind
     folder_ = ranks.gather(world_.is_first() && config_.out().empty() ? RunFolder::create_next().native()
                                                                       : config_.out())[0];
     checkpoints_.emplace(
         engine_, folder_,
         CheckpointOptions{.every = config_.save_every(),
                           .keep = config_.keep(),
-                          .settings = settings,
+                          .settings = settings_,
                           .allow_changes = allow_changes,
                           .before_save = [this] { sync_logs(); },
                           .say = [this](const std::string& line) { status_.say("note       " + line); }});
@@ -242,6 +243,7 @@ class Run {
   Transformer model_;
   Engine engine_;
   std::vector<std::string> paths_;
+  RunSettings settings_;
   LossFunction loss_ = [this](const Batch& batch) {
     return cross_entropy(model_(batch.inputs), batch.targets);
   };

@@ -23,11 +23,11 @@ class Resume : public Workspace {
                     launcher, tiny("--steps 100000000 --out run " + flags), action));
   }
 
-  static std::string signal_rank_1(const std::string& signal) {
+  static std::string signal_rank(int rank, const std::string& signal) {
     return fmt::format(
-        "for rank in $(cat /proc/$job/task/*/children); do grep -qz '^PMIX_RANK=1$' /proc/$rank/environ && "
+        "for rank in $(cat /proc/$job/task/*/children); do grep -qz '^PMIX_RANK={}$' /proc/$rank/environ && "
         "kill -{} $rank; done",
-        signal);
+        rank, signal);
   }
 };
 
@@ -118,7 +118,7 @@ TEST_F(Resume, SigusrSavesAndSigtermSavesAndStops) {
   const Outcome outcome = disturbed(mpirun(2), "--save-every 0 --shard full",
                                     "kill -USR1 $job; timeout 30 sh -c 'until [ -d "
                                     "run/checkpoints/step-???????? ]; do sleep 0.01; done'; sleep 0.1; " +
-                                        signal_rank_1("TERM"));
+                                        signal_rank(1, "TERM"));
   EXPECT_TRUE(outcome.refused({"on SIGUSR1", "stopped by SIGTERM", "--resume"}));
   EXPECT_EQ(run("ls run/checkpoints | tail -n 1").out,
             fmt::format("step-{:08}\n", metrics("run", "loss").size()));
@@ -140,12 +140,18 @@ TEST_F(Resume, TwoJobsCannotShareAFolder) {
 }
 
 TEST_F(Resume, AStalledRankIsNamed) {
-  const Outcome outcome = disturbed(mpirun(3), "--timeout 1.5 --shard full", signal_rank_1("STOP"));
+  const Outcome outcome = disturbed(mpirun(3), "--timeout 1.5 --shard full", signal_rank(1, "STOP"));
   EXPECT_TRUE(outcome.refused({"timed out after 1.5 s", ": rank 1 on ", "has stalled"}));
 }
 
+TEST_F(Resume, SigtermDoesNotWaitForAStalledRank) {
+  const Outcome outcome =
+      disturbed(mpirun(2), "", signal_rank(1, "STOP") + "; sleep 0.1; " + signal_rank(0, "TERM"));
+  EXPECT_TRUE(outcome.refused({"SIGTERM without a save", "rank 1 on "}));
+}
+
 TEST_F(Resume, ADeadRankEndsTheJob) {
-  const Outcome outcome = disturbed(mpirun(2), "--shard full", signal_rank_1("KILL"));
+  const Outcome outcome = disturbed(mpirun(2), "--shard full", signal_rank(1, "KILL"));
   EXPECT_NE(outcome.status, 0);
   EXPECT_TRUE(mentions(outcome.out + outcome.err, {"rank 1", "signal 9"}));
 }
