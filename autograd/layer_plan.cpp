@@ -7,36 +7,40 @@
 #include "autograd/pass.h"
 #include "core/check.h"
 #include "kernels/gemm.h"
+#include "kernels/hadamard.h"
 
 namespace mantissa {
 namespace {
 
-// For a GEMM that sums over the tensor's rows.
-OperandSpec down_columns(const OperandSpec& operand) {
-  return {operand.format.transposed(), operand.rounding};
-}
+// Transformer Engine's +++-+------+-+--, repeated.
+constexpr uint64_t kFixedSigns = 0xD7E8D7E8D7E8D7E8;
 
 }  // namespace
 
 LayerPlan::LayerPlan(Parameter& weight, const Recipe& recipe, DType compute, const ScaleTable* table,
-                     std::vector<ScaleTable::Entry>& delayed)
+                     std::vector<ScaleTable::Entry>* delayed)
     : weight_(weight), compute_(compute), table_(table) {
-  const auto bind = [&](std::string_view role, const OperandSpec& first, const OperandSpec& second) {
-    Uses uses{{first, fmt::format("{}/{}/1", weight.name(), role)},
-              {second, fmt::format("{}/{}/2", weight.name(), role)}};
+  const auto operand_at = [&](int index, int use) {
+    const GemmSpec gemm = recipe.gemms()[index / 2];
+    OperandSpec spec = index % 2 == 0 ? gemm.left : gemm.right;
+    if (use == 2) spec.format = spec.format.transposed();  // that GEMM sums over the tensor's rows
+    return Operand{spec, fmt::format("{}/{}/{}", weight.name(), kOperandNames[index], use), gemm.rotation,
+                   index};
+  };
+  const auto bind = [&](int first, int second) {
+    Uses uses{operand_at(first, 1), operand_at(second, 2)};
     for (Operand* operand : {&uses.first, &uses.second}) {
-      operand->spec.format.validate();
-      if (operand->spec.format.tensor_scale == TensorScale::delayed) {
-        operand->scale_entry = std::ssize(delayed);
-        delayed.push_back({operand->name, operand->spec.format, role == "gradient"});
+      if (delayed != nullptr && operand->spec.format.tensor_scale == TensorScale::delayed) {
+        operand->scale_entry = std::ssize(*delayed);
+        delayed->push_back({operand->name, operand->spec.format, kOperandNames[first] == "gradient"});
       }
       if (uses.alike()) break;
     }
     return uses;
   };
-  input_ = bind("input", recipe.forward.left, down_columns(recipe.weight_gradient.right));
-  weights_ = bind("weight", recipe.forward.right, down_columns(recipe.input_gradient.right));
-  gradient_ = bind("gradient", recipe.input_gradient.left, down_columns(recipe.weight_gradient.left));
+  input_ = bind(0, 5);
+  weights_ = bind(1, 3);
+  gradient_ = bind(2, 4);
 }
 
 kernels::SummedOverRows LayerPlan::forward(const kernels::Activated& x, const Tensor& bias, const Tensor& out,
@@ -51,7 +55,8 @@ kernels::SummedOverRows LayerPlan::forward(const kernels::Activated& x, const Te
 }
 
 void LayerPlan::backward(const Tensor& gradient, const kernels::SummedOverRows& saved_input,
-                         const Tensor& input_gradient) {
+                         const Tensor& input_gradient, const Tensor& weight_gradient) {
+  if (LayerWatch* watch = current_pass().watch) watch->before_backward(weight_, saved_input, gradient);
   const auto [over_columns, over_rows] =
       quantize({gradient}, gradient_, {.first = input_gradient.defined(), .second = true});
   Pending beside_the_last_gemm;
@@ -64,7 +69,9 @@ void LayerPlan::backward(const Tensor& gradient, const kernels::SummedOverRows& 
   }
   kernels::gemm(
       over_rows.matrix, saved_input.matrix,
-      leading(ParameterHome::of(weight_).gradient(), weight_.local_shape().with(0, gradient.columns())),
+      weight_gradient.defined()
+          ? weight_gradient
+          : leading(ParameterHome::of(weight_).gradient(), weight_.local_shape().with(0, gradient.columns())),
       {.transpose_a = !over_rows.transposed, .transpose_b = saved_input.transposed, .accumulate = true});
 }
 
@@ -75,7 +82,8 @@ int64_t LayerPlan::padded_outputs() const {
 void LayerPlan::forget_weights() { quantized_weights_ = {}; }
 
 std::optional<kernels::Reading> LayerPlan::reading_by_slices() const {
-  const auto& [spec, name, entry] = weights_.first;
+  const OperandSpec& spec = weights_.first.spec;
+  const int64_t entry = weights_.first.scale_entry;
   const bool unpadded = std::ranges::all_of(
       weight_.local_shape(), [](int64_t size) { return size % QuantizedTensor::kRowPadding == 0; });
   // The ranks of a split layer must decide alike, or their shard groups would take turns in different orders.
@@ -117,13 +125,42 @@ kernels::Reading LayerPlan::reading_of(const Operand& operand, const Shape& shap
   return {operand.spec.format, std::move(options)};
 }
 
+Tensor LayerPlan::rotated(const Tensor& x, const Operand& operand, int axis) const {
+  if (operand.rotation.size == 1) return x;
+  const Pass& pass = current_pass();
+  const uint64_t signs =
+      operand.rotation.fresh_signs
+          ? RandomStream::named(
+                pass.seed, fmt::format("{}/{}", weight_.name(), kGemmNames[operand.index / 2]), pass.step)
+                .bits64(0)
+          : kFixedSigns;
+  return kernels::hadamard(x, axis, {operand.rotation.size, signs});
+}
+
 kernels::Orientations LayerPlan::quantize(const kernels::Activated& x, const Uses& uses,
                                           Wanted wanted) const {
   const kernels::Reading first = reading_of(uses.first, x.shape(), wanted.batched);
   const kernels::Reading own_second =
       uses.alike() ? kernels::Reading() : reading_of(uses.second, x.shape(), wanted.batched);
   const kernels::Reading* second = uses.alike() ? &first : &own_second;
-  return kernels::quantize_both(x, wanted.first ? &first : nullptr, wanted.second ? second : nullptr);
+  LayerWatch* watch = current_pass().watch;
+  if (watch == nullptr && uses.first.rotation.size == 1 && uses.second.rotation.size == 1)
+    return kernels::quantize_both(x, wanted.first ? &first : nullptr, wanted.second ? second : nullptr);
+
+  const Tensor value = x.value();
+  kernels::Orientations out;
+  if (wanted.first) {
+    const Tensor source = rotated(value, uses.first, 1);
+    out.over_columns = kernels::quantize_both({source}, &first, nullptr).over_columns;
+    if (watch != nullptr) watch->rounded(weight_, uses.first.index, source, out.over_columns, false);
+  }
+  if (wanted.second) {
+    const Tensor source = rotated(value, uses.second, 0);
+    out.over_rows = kernels::quantize_both({source}, nullptr, second).over_rows;
+    if (watch != nullptr)
+      watch->rounded(weight_, uses.second.index, source, out.over_rows.matrix, out.over_rows.transposed);
+  }
+  return out;
 }
 
 kernels::Orientations LayerPlan::weights(int64_t outputs, Wanted wanted) {
@@ -133,7 +170,8 @@ kernels::Orientations LayerPlan::weights(int64_t outputs, Wanted wanted) {
                     {first, second, false});
   };
   if (home.is_passing()) {
-    const QuantizedTensor codes = table_ != nullptr ? home.codes() : QuantizedTensor();
+    const QuantizedTensor codes =
+        table_ != nullptr && current_pass().watch == nullptr ? home.codes() : QuantizedTensor();
     if (!codes.defined()) return quantized(wanted.first, wanted.second);
     return {codes, wanted.second ? kernels::as_summed_over_rows(codes) : kernels::SummedOverRows()};
   }

@@ -10,19 +10,33 @@
 
 namespace mantissa {
 
+// Sees what the layers of a pass do, and changes nothing.
+class LayerWatch {
+ public:
+  virtual ~LayerWatch() = default;
+
+  // `operand` counts the left and right ones of the three GEMMs.
+  virtual void rounded(const Parameter& /*weight*/, int /*operand*/, const Tensor& /*source*/,
+                       const QuantizedTensor& /*matrix*/, bool /*transposed*/) {}
+  virtual void before_backward(Parameter& /*weight*/, const kernels::SummedOverRows& /*saved_input*/,
+                               const Tensor& /*gradient*/) {}
+};
+
 // A recipe bound to one weight: the only place where a linear layer's operands are rounded and multiplied.
 class LayerPlan {
  public:
   // Appends the operands that have delayed scales to `delayed`, from which `table` is then to be built.
-  LayerPlan(Parameter& weight, const Recipe& recipe, DType compute, const ScaleTable* table,
-            std::vector<ScaleTable::Entry>& delayed);
+  // Without the two, each tensor is scaled by its own amax.
+  LayerPlan(Parameter& weight, const Recipe& recipe, DType compute, const ScaleTable* table = nullptr,
+            std::vector<ScaleTable::Entry>* delayed = nullptr);
 
   // Writes x·Wᵀ + bias. If `saves`, returns `x` as the weight gradient will need it, packed.
   kernels::SummedOverRows forward(const kernels::Activated& x, const Tensor& bias, const Tensor& out,
                                   bool saves);
-  // Adds to the weight's gradient, and writes the input's unless that is undefined.
+  // Writes the input's gradient unless that is undefined. Adds to `weight_gradient`, by default the weight's
+  // own.
   void backward(const Tensor& gradient, const kernels::SummedOverRows& saved_input,
-                const Tensor& input_gradient);
+                const Tensor& input_gradient, const Tensor& weight_gradient = {});
 
   // The results and their gradients may also have this many columns, of which the extra ones are zero.
   int64_t padded_outputs() const;
@@ -35,13 +49,17 @@ class LayerPlan {
   struct Operand {
     OperandSpec spec;  // with its blocks turned to how the tensor is stored
     std::string name;  // seeds its stochastic rounding
+    Rotation rotation;
+    int index;  // among the six
     int64_t scale_entry = -1;
   };
 
   // A tensor's two uses. Where they agree, it is quantised once.
   struct Uses {
     Operand first, second;
-    bool alike() const { return first.spec == second.spec; }
+    bool alike() const {
+      return first.spec == second.spec && first.rotation.size == 1 && second.rotation.size == 1;
+    }
   };
 
   struct Wanted {
@@ -50,6 +68,8 @@ class LayerPlan {
   };
 
   kernels::Reading reading_of(const Operand& operand, const Shape& shape, bool batched) const;
+  // What the operand is rounded from; its GEMM sums over `axis`.
+  Tensor rotated(const Tensor& x, const Operand& operand, int axis) const;
   kernels::Orientations quantize(const kernels::Activated& x, const Uses& uses, Wanted wanted) const;
   kernels::Orientations weights(int64_t outputs, Wanted wanted);
   // The ranks whose partial results make up that of a GEMM which sums over this side of the weight, if any.

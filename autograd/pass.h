@@ -9,6 +9,7 @@
 
 namespace mantissa {
 
+class LayerWatch;
 class Parameter;
 class PrecisionPlan;
 struct Op;
@@ -28,6 +29,7 @@ struct Pass {
   bool recomputes = false;
   int64_t recomputable_stretches = 0;  // so far
 
+  LayerWatch* watch = nullptr;
   // If set, it receives the description of the first tensor that is not finite. This is slow.
   std::string* first_non_finite = nullptr;
   // If set, the next backward calls it for each parameter on its tape, once no op is left to add to its

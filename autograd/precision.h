@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,9 +17,19 @@ struct OperandSpec {
   bool operator==(const OperandSpec&) const = default;
 };
 
+// Before they are rounded, both operands are multiplied along the summed axis by one Hadamard matrix with
+// some signs flipped. That spreads outliers over their group, and cancels in the product.
+struct Rotation {
+  int size = 1;              // a power of two up to 64; 1 is none
+  bool fresh_signs = false;  // for each layer and step, instead of Transformer Engine's fixed ones
+
+  bool operator==(const Rotation&) const = default;
+};
+
 struct GemmSpec {
   OperandSpec left{};
   OperandSpec right{};
+  Rotation rotation{};
 
   bool operator==(const GemmSpec&) const = default;
 };
@@ -32,7 +43,34 @@ struct Recipe {
   // Each of the three tensors has one format, in both GEMMs that read it.
   static Recipe of(const OperandSpec& input, const OperandSpec& weight, const OperandSpec& gradient);
 
+  std::array<GemmSpec*, 3> gemms() { return {&forward, &input_gradient, &weight_gradient}; }
+  std::array<GemmSpec, 3> gemms() const { return {forward, input_gradient, weight_gradient}; }
+
   bool operator==(const Recipe&) const = default;
+};
+
+constexpr std::array<std::string_view, 3> kGemmNames{"forward", "input_gradient", "weight_gradient"};
+// The tensors that are their left and right operands.
+constexpr std::array<std::string_view, 6> kOperandNames{"input",  "weight",   "gradient",
+                                                        "weight", "gradient", "input"};
+
+// Another recipe for some layers, or from some step on.
+struct Override {
+  std::vector<std::string> layers{};  // shell patterns for their names, such as "blocks.0.*"; none for all
+  int64_t from_step = 1;
+  Recipe recipe{};
+};
+
+// Late in a run, each update also moves a master toward the value that the forward GEMM rounds it to. Weights
+// then stop flipping between two codes, and the others can make up for their errors. The share of the way is
+// strength × learning rate × ramp², where the ramp rises from 0 at `start` to 1 at the schedule's last step.
+struct GridPull {
+  double strength = 0;
+  double start = 0.9;  // as a share of the steps
+
+  // It takes weights that are rounded to nearest in short blocks along their rows, and neither rotated nor
+  // scaled as a whole.
+  static bool suits(const Recipe& recipe);
 };
 
 // Everything that decides a run's rounding. Start from a preset, and change what you like.
@@ -45,14 +83,21 @@ struct Precision {
 
   // Applies to every operand with E8M0 scales.
   void set_scale_rule(ScaleRule rule);
+  // Throws if it contradicts itself.
+  void validate() const;
 
   std::string name;
   DType compute = DType::fp32;  // of activations, and of the copy of the weights that is quantised
   Recipe recipe;                // for `Linear` layers
   QuantSpec fallback;           // for every other matrix product, such as a language model's head
   bool loss_scaling = false;
-  // Shell patterns for the names of layers that take the fallback after all: "blocks.0.*".
-  std::vector<std::string> exclude;
+  bool masters = true;  // without them, each update's result is rounded to `compute`
+  GridPull pull;
+
+  // Which layer takes which recipe; of these three, a later one wins.
+  double fallback_tail = 0;          // this share of the layers, the last ones, takes the fallback
+  std::vector<Override> overrides;   // the last that applies counts
+  std::vector<std::string> exclude;  // patterns for layers that always take the fallback
 };
 
 }  // namespace mantissa

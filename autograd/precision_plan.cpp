@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "autograd/pass.h"
 #include "autograd/tape.h"
@@ -15,51 +16,92 @@ namespace {
 
 Recipe uniform(const QuantSpec& format) { return Recipe::of({format}, {format}, {format}); }
 
-// Empty unless the weight is a linear layer's.
-std::string layer_name(const Parameter& weight) {
-  return weight.coverage() == Parameter::Coverage::recipe ? weight.name().substr(0, weight.name().rfind('.'))
-                                                          : "";
-}
-
-bool names_layer(const std::string& pattern, const Parameter& weight) {
+bool names_layer(const std::vector<std::string>& patterns, const Parameter& weight) {
   const std::string layer = layer_name(weight);
-  return !layer.empty() && fnmatch(pattern.c_str(), layer.c_str(), 0) == 0;
+  return std::ranges::any_of(
+      patterns, [&](const std::string& pattern) { return fnmatch(pattern.c_str(), layer.c_str(), 0) == 0; });
 }
 
-void require_match(const std::string& pattern, const std::vector<Parameter*>& parameters) {
-  std::string layers;
-  for (const Parameter* parameter : parameters) {
-    if (names_layer(pattern, *parameter)) return;
-    if (!layer_name(*parameter).empty() && layers.size() < 60)
-      layers.append(" ").append(layer_name(*parameter));
+void require_matches(std::string_view origin, const std::vector<std::string>& patterns,
+                     const std::vector<const Parameter*>& weights) {
+  for (const std::string& pattern : patterns) {
+    if (std::ranges::any_of(weights,
+                            [&](const Parameter* weight) { return names_layer({pattern}, *weight); }))
+      continue;
+    std::string layers;
+    for (const Parameter* weight : weights) {
+      if (layers.size() < 60) layers.append(" ").append(layer_name(*weight));
+    }
+    fail("{} '{}' matches no linear layer; the first ones are{}", origin, pattern, layers);
   }
-  fail("--exclude '{}' matches no linear layer; the first ones are{}", pattern, layers);
 }
 
 std::string in_words(const OperandSpec& operand) {
   return describe(operand.format) + (operand.rounding == Rounding::stochastic ? ", stochastic" : "");
 }
 
+std::string in_words(std::string_view name, const GemmSpec& gemm, Device device) {
+  return fmt::format("{}: {}{}; {}", name,
+                     gemm.left == gemm.right
+                         ? in_words(gemm.left)
+                         : fmt::format("[{}] by [{}]", in_words(gemm.left), in_words(gemm.right)),
+                     gemm.rotation.size > 1 ? fmt::format(", rotated by {}", gemm.rotation.size) : "",
+                     kernels::gemm_path(gemm.left.format, gemm.right.format, device));
+}
+
 }  // namespace
+
+std::string layer_name(const Parameter& weight) {
+  return weight.coverage() == Parameter::Coverage::recipe && weight.shape().rank() == 2
+             ? weight.name().substr(0, weight.name().rfind('.'))
+             : "";
+}
 
 PrecisionPlan::PrecisionPlan(Precision precision, const std::vector<Parameter*>& parameters, Device device)
     : precision_(std::move(precision)), device_(device) {
-  require(is_floating(precision_.compute), "the compute dtype {} is not floating-point", precision_.compute);
-  require(!precision_.fallback.element.packed(), "the fallback format needs 16 bits or more");
-  for (const std::string& pattern : precision_.exclude) require_match(pattern, parameters);
+  precision_.validate();
+  std::ranges::copy_if(parameters, std::back_inserter(linear_weights_),
+                       [](const Parameter* weight) { return !layer_name(*weight).empty(); });
+  require_matches("--exclude", precision_.exclude, linear_weights_);
+  for (const Override& change : precision_.overrides)
+    require_matches("the override of", change.layers, linear_weights_);
+
+  int64_t before_tail = std::ssize(linear_weights_) -
+                        std::llround(precision_.fallback_tail * static_cast<double>(linear_weights_.size()));
   std::vector<ScaleTable::Entry> delayed;
   for (Parameter* weight : parameters) {
     if (weight->shape().rank() != 2) continue;
-    const bool covered = weight->coverage() == Parameter::Coverage::recipe &&
-                         std::ranges::none_of(precision_.exclude, [&](const auto& pattern) {
-                           return names_layer(pattern, *weight);
-                         });
-    covered_layers_ += covered ? 1 : 0;
-    layers_[weight] =
-        std::make_shared<LayerPlan>(*weight, covered ? precision_.recipe : uniform(precision_.fallback),
-                                    precision_.compute, &scales_, delayed);
+    if (!layer_name(*weight).empty()) --before_tail;
+    for (Phase& phase : phases_[weight] = phases_of(*weight, before_tail < 0)) {
+      const size_t earlier = delayed.size();
+      phase.layer =
+          std::make_shared<LayerPlan>(*weight, phase.recipe, precision_.compute, &scales_, &delayed);
+      for (size_t entry = earlier; entry < delayed.size(); ++entry) {
+        starts_of_delayed_scales_.insert(phase.from_step);
+        if (phase.from_step > 1) delayed[entry].name += fmt::format("@{}", phase.from_step);
+      }
+    }
   }
   scales_ = ScaleTable(delayed, device);
+}
+
+std::vector<PrecisionPlan::Phase> PrecisionPlan::phases_of(const Parameter& weight, bool in_tail) const {
+  const Recipe fallback = uniform(precision_.fallback);
+  if (layer_name(weight).empty() || names_layer(precision_.exclude, weight)) return {{1, fallback}};
+  std::vector<Phase> phases{{1, in_tail ? fallback : precision_.recipe}};
+  for (const Override& change : precision_.overrides) {
+    if (!change.layers.empty() && !names_layer(change.layers, weight)) continue;
+    std::erase_if(phases, [&](const Phase& phase) { return phase.from_step >= change.from_step; });
+    if (phases.empty() || phases.back().recipe != change.recipe)
+      phases.push_back({change.from_step, change.recipe});
+  }
+  return phases;
+}
+
+const PrecisionPlan::Phase* PrecisionPlan::phase_of(const Parameter& weight) const {
+  const auto phases = phases_.find(&weight);
+  if (phases == phases_.end()) return nullptr;
+  return &*std::prev(std::ranges::upper_bound(phases->second, step_, {}, &Phase::from_step));
 }
 
 const PrecisionPlan* PrecisionPlan::in_force() {
@@ -68,12 +110,9 @@ const PrecisionPlan* PrecisionPlan::in_force() {
 }
 
 std::shared_ptr<LayerPlan> PrecisionPlan::layer_for(Parameter& weight) {
-  if (const PrecisionPlan* plan = in_force(); plan != nullptr && plan->layers_.contains(&weight)) {
-    return plan->layers_.at(&weight);
-  }
-  std::vector<ScaleTable::Entry> no_delayed_scales;
-  return std::make_shared<LayerPlan>(weight, uniform(fallback_format()), autocast_dtype(), nullptr,
-                                     no_delayed_scales);
+  const PrecisionPlan* plan = in_force();
+  if (const Phase* phase = plan != nullptr ? plan->phase_of(weight) : nullptr) return phase->layer;
+  return std::make_shared<LayerPlan>(weight, uniform(fallback_format()), autocast_dtype());
 }
 
 QuantSpec PrecisionPlan::fallback_format() {
@@ -81,28 +120,49 @@ QuantSpec PrecisionPlan::fallback_format() {
   return plan != nullptr ? plan->precision_.fallback : QuantSpec{.element = element_of(autocast_dtype())};
 }
 
+bool PrecisionPlan::starts_delayed_scales() const {
+  // Without any history, as after a resume with another precision, every step is a first one.
+  const auto& starts = starts_of_delayed_scales_;
+  return starts.contains(step_) || (scales_.commits() == 0 && !starts.empty() && *starts.begin() <= step_);
+}
+
 void PrecisionPlan::forget_weights() {
-  for (const auto& [weight, layer] : layers_) layer->forget_weights();
+  for (const auto& [weight, phases] : phases_) {
+    for (const Phase& phase : phases) phase.layer->forget_weights();
+  }
+}
+
+const Recipe* PrecisionPlan::recipe_of(const Parameter& weight) const {
+  const Phase* phase = phase_of(weight);
+  return phase != nullptr ? &phase->recipe : nullptr;
 }
 
 std::optional<kernels::Reading> PrecisionPlan::reading_by_slices(const Parameter& weight) const {
-  return layers_.contains(&weight) ? layers_.at(&weight)->reading_by_slices() : std::nullopt;
+  const Phase* phase = phase_of(weight);
+  return phase != nullptr ? phase->layer->reading_by_slices() : std::nullopt;
 }
 
 std::vector<std::string> PrecisionPlan::describe() const {
-  const auto line = [&](std::string_view name, const GemmSpec& gemm) {
-    const std::string operands = gemm.left == gemm.right
-                                     ? in_words(gemm.left)
-                                     : fmt::format("[{}] by [{}]", in_words(gemm.left), in_words(gemm.right));
-    return fmt::format("{}: {}; {}", name, operands,
-                       kernels::gemm_path(gemm.left.format, gemm.right.format, device_));
-  };
-  const Recipe& recipe = precision_.recipe;
   const Recipe fallback = uniform(precision_.fallback);
-  if (recipe == fallback || covered_layers_ == 0) return {line("every GEMM", fallback.forward)};
-  return {line("forward, " + counted(covered_layers_, "layer"), recipe.forward),
-          line("input gradient", recipe.input_gradient), line("weight gradient", recipe.weight_gradient),
-          line("other GEMMs", fallback.forward)};
+  std::vector<std::pair<const Phase*, int64_t>> groups;  // with the number of their layers
+  for (const Parameter* weight : linear_weights_) {
+    for (const Phase& phase : phases_.at(weight)) {
+      if (phase.from_step == 1 && phase.recipe == fallback) continue;
+      const auto group = std::ranges::find_if(groups, [&](const auto& known) {
+        return known.first->from_step == phase.from_step && known.first->recipe == phase.recipe;
+      });
+      ++(group != groups.end() ? *group : groups.emplace_back(&phase, 0)).second;
+    }
+  }
+  std::vector<std::string> lines;
+  for (const auto& [phase, layers] : groups) {
+    const std::string when = phase->from_step > 1 ? " from step " + with_commas(phase->from_step) : "";
+    lines.push_back(in_words("forward, " + counted(layers, "layer") + when, phase->recipe.forward, device_));
+    lines.push_back(in_words("input gradient", phase->recipe.input_gradient, device_));
+    lines.push_back(in_words("weight gradient", phase->recipe.weight_gradient, device_));
+  }
+  lines.push_back(in_words(groups.empty() ? "every GEMM" : "other GEMMs", fallback.forward, device_));
+  return lines;
 }
 
 }  // namespace mantissa

@@ -6,7 +6,8 @@
 
 namespace mantissa {
 
-// A precision resolved for one model: which recipe each matrix takes, and the state of its scales.
+// A precision resolved for one model: which recipe each matrix takes in which steps, and the state of its
+// scales.
 class PrecisionPlan : Pinned {
  public:
   PrecisionPlan(Precision precision, const std::vector<Parameter*>& parameters, Device device);
@@ -16,22 +17,42 @@ class PrecisionPlan : Pinned {
   // The same for products that have no weight.
   static QuantSpec fallback_format();
 
+  // Puts the recipes of that step in force; at first they are those of step 1.
+  void enter_step(int64_t step) { step_ = step; }
+  // Whether this is the first step of some delayed scale, which so has no history.
+  bool starts_delayed_scales() const;
+
   const Precision& precision() const { return precision_; }
   ScaleTable& scales() { return scales_; }
   void forget_weights();
+  // Null unless it is a matrix.
+  const Recipe* recipe_of(const Parameter& weight) const;
   std::optional<kernels::Reading> reading_by_slices(const Parameter& weight) const;
 
   // Each GEMM's operands and how this device multiplies them, a line each.
   std::vector<std::string> describe() const;
 
  private:
+  struct Phase {
+    int64_t from_step;
+    Recipe recipe;
+    std::shared_ptr<LayerPlan> layer{};
+  };
+
   static const PrecisionPlan* in_force();
+  std::vector<Phase> phases_of(const Parameter& weight, bool in_tail) const;
+  const Phase* phase_of(const Parameter& weight) const;
 
   Precision precision_;
   Device device_;
   ScaleTable scales_;
-  std::unordered_map<const Parameter*, std::shared_ptr<LayerPlan>> layers_;
-  int64_t covered_layers_ = 0;
+  std::vector<const Parameter*> linear_weights_;
+  std::unordered_map<const Parameter*, std::vector<Phase>> phases_;
+  std::set<int64_t> starts_of_delayed_scales_;
+  int64_t step_ = 1;
 };
+
+// The name that patterns match: "blocks.0.mlp.up". Empty unless the weight is a linear layer's.
+std::string layer_name(const Parameter& weight);
 
 }  // namespace mantissa

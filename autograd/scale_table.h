@@ -30,7 +30,6 @@ class ScaleTable {
   // Undefined until the first commit, which makes a quantiser use the tensor's own amax.
   Tensor multiplier(int64_t entry) const;
 
-  bool awaits_first_maxima() const { return commits_ == 0 && scales_.observed.elements() > 0; }
   // `loss_scales` holds the loss scale of the observations, then that of the next step.
   void commit(const Tensor& loss_scales);
 

@@ -47,6 +47,11 @@ MemoryUse Allocator::use() const {
   return use_;
 }
 
+void Allocator::forget_peak() {
+  const std::scoped_lock lock(mutex_);
+  use_.peak_bytes = use_.bytes;
+}
+
 int64_t Allocator::idle_bytes() const {
   const std::scoped_lock lock(mutex_);
   int64_t idle = 0;

@@ -44,6 +44,8 @@ class Allocator : Pinned {
   std::byte* allocate(int64_t bytes);
   void deallocate(std::byte* address);
   MemoryUse use() const;
+  // The peak starts again from what is in use.
+  void forget_peak();
   // In its segments, but in no tensor.
   int64_t idle_bytes() const;
 

@@ -9,6 +9,12 @@
 
 namespace mantissa {
 
+template <class Value>
+struct Named {
+  std::string_view name;
+  Value value;
+};
+
 // The `name` of every row, with commas between.
 template <class Table>
 std::string names_in(const Table& table) {

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <functional>
 
-#include "core/check.h"
+#include "core/named_table.h"
 
 namespace mantissa {
 namespace {
 
 using Kind = ElementFormat::Kind;
+
+constexpr auto kScaleRules = std::to_array<Named<ScaleRule>>(
+    {{"floor", ScaleRule::floor}, {"ceil", ScaleRule::ceil}, {"nearest", ScaleRule::nearest}});
 
 void validate_element(const ElementFormat& element) {
   if (!element.packed()) {
@@ -51,6 +54,11 @@ std::string describe(const BlockShape& block) {
 
 }  // namespace
 
+ScaleRule scale_rule_named(std::string_view name) {
+  return row_named(kScaleRules, name, "--scale-rule").value;
+}
+std::string_view name_of(ScaleRule rule) { return kScaleRules[static_cast<size_t>(rule)].name; }
+
 QuantSpec QuantSpec::transposed() const {
   QuantSpec turned = *this;
   turned.block = {block.columns, block.rows};
@@ -81,8 +89,7 @@ std::string describe(const QuantSpec& spec) {
   std::string text = describe(spec.element);
   const std::string block = describe(spec.block);
   if (spec.block_scale == BlockScale::e8m0) {
-    text += fmt::format(", e8m0 scale per {} ({})", block,
-                        spec.scale_rule == ScaleRule::floor ? "floor" : "ceil");
+    text += fmt::format(", e8m0 scale per {} ({})", block, name_of(spec.scale_rule));
   } else if (spec.block_scale != BlockScale::none) {
     text += fmt::format(", {} scale per {}", spec.block_scale == BlockScale::e4m3 ? "e4m3" : "fp32", block);
   }

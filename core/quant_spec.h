@@ -22,8 +22,12 @@ struct BlockShape {
 enum class BlockScale : uint8_t { none, e8m0, e4m3, fp32 };
 
 // How an E8M0 scale follows from the block's largest magnitude. `floor` is the OCP's rule and may clip
-// that value; `ceil` is the smallest scale that does not.
-enum class ScaleRule : uint8_t { floor, ceil };
+// that value; `ceil` is the smallest scale that does not; `nearest` is `floor` unless that value lies nearer
+// to the next power of two than to the largest element.
+enum class ScaleRule : uint8_t { floor, ceil, nearest };
+
+ScaleRule scale_rule_named(std::string_view name);
+std::string_view name_of(ScaleRule rule);
 
 // Whether the whole tensor has an FP32 scale, from its own largest magnitude or from those of past steps.
 enum class TensorScale : uint8_t { none, current, delayed };

@@ -37,8 +37,11 @@ MANTISSA_HOST_DEVICE float e8m0_multiplier(uint32_t code) { return decode_e8m0((
 MANTISSA_HOST_DEVICE uint32_t e8m0_code(float amax, float element_max, ScaleRule rule) {
   const int max_exponent = static_cast<int>(bits_of(element_max) >> 23) - 127;
   const int floor_code = smaller(larger(static_cast<int>(bits_of(amax) >> 23) - max_exponent, 0), 254);
-  const int clips = amax * e8m0_multiplier(floor_code) > element_max ? 1 : 0;
-  const int code = smaller(floor_code + (rule == ScaleRule::ceil ? clips : 0), 254 - larger(max_exponent, 0));
+  const float next_power = power_of_two(max_exponent + 1);
+  const float tolerated = rule == ScaleRule::ceil ? element_max : (element_max + next_power) / 2;
+  const int clips = amax * e8m0_multiplier(floor_code) > tolerated ? 1 : 0;
+  const int code =
+      smaller(floor_code + (rule != ScaleRule::floor ? clips : 0), 254 - larger(max_exponent, 0));
   return is_finite(amax) ? code : kE8M0Nan;
 }
 

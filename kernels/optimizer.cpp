@@ -34,4 +34,10 @@ void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Ten
       .adamw(buffers, settings, state);
 }
 
+void pull_toward(const Tensor& masters, const Tensor& targets, float rate, const Tensor& state) {
+  require_tensor("pull", masters, DType::fp32, masters.elements());
+  require_floating("pull", targets, masters.shape());
+  backend_of(state, masters, targets).pull_toward(masters, targets, rate, state);
+}
+
 }  // namespace mantissa::kernels

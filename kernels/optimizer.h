@@ -36,6 +36,9 @@ struct AdamWSettings {
 // PyTorch's AdamW, on the gradients times the state's factor. It changes nothing if the step is skipped.
 void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Tensor& state);
 
+// Moves the FP32 `masters` by the share `rate` of the way to `targets`, unless the step is skipped.
+void pull_toward(const Tensor& masters, const Tensor& targets, float rate, const Tensor& state);
+
 class OptimizerKernels {
  public:
   static const OptimizerKernels& cpu();
@@ -45,6 +48,8 @@ class OptimizerKernels {
   virtual void decide_step(const Tensor& state, const StepEvidence& evidence, const StepRule& rule) const = 0;
   virtual void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings,
                      const Tensor& state) const = 0;
+  virtual void pull_toward(const Tensor& masters, const Tensor& targets, float rate,
+                           const Tensor& state) const = 0;
 };
 
 }  // namespace mantissa::kernels

@@ -1,7 +1,5 @@
 #include "optim/optimizer.h"
 
-#include <cmath>
-
 #include "kernels/backend.h"
 #include "kernels/elementwise.h"
 
@@ -32,9 +30,7 @@ Tensor Optimizer::backward_seed(float assumed_count) const {
   return seed;
 }
 
-double Optimizer::update(int64_t step, const kernels::StepEvidence& evidence, float assumed_count) {
-  const double lr = options_.lr(step);
-  require(std::isfinite(lr) && lr >= 0, "the learning rate of step {} is {}", step, lr);
+void Optimizer::decide(const kernels::StepEvidence& evidence, float assumed_count) {
   kernels::decide_step(state_, evidence,
                        {.clip = static_cast<float>(options_.clip),
                         .beta1 = options_.beta1,
@@ -43,11 +39,13 @@ double Optimizer::update(int64_t step, const kernels::StepEvidence& evidence, fl
                         .max_loss_scale = loss_scale_.max,
                         .growth_interval = loss_scale_.growth_interval,
                         .assumed_count = assumed_count});
+}
+
+void Optimizer::update(double lr) {
   for (const kernels::AdamWBuffers& unit : buffers_) {
     kernels::adamw(unit, {lr, options_.beta1, options_.beta2, options_.epsilon, options_.weight_decay},
                    state_);
   }
-  return lr;
 }
 
 }  // namespace mantissa

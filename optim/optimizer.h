@@ -22,11 +22,13 @@ class Optimizer : Pinned {
   Tensor loss_scales() const { return state_.slice(0, 2); }
 
   // What backward starts from. Dividing by the expected count of the loss's terms keeps 16-bit gradients in
-  // range; `update` corrects it to the true count.
+  // range; `decide` corrects it to the true count.
   Tensor backward_seed(float assumed_count) const;
 
-  // The gradients and the evidence are those of the whole batch. Returns the step's learning rate.
-  double update(int64_t step, const kernels::StepEvidence& evidence, float assumed_count);
+  // Writes the step's fate into the state, from the evidence of the whole batch.
+  void decide(const kernels::StepEvidence& evidence, float assumed_count);
+  // Carries that out.
+  void update(double lr);
 
  private:
   OptimizerOptions options_;

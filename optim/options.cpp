@@ -26,7 +26,8 @@ Schedule cosine(double peak, int64_t steps, const CosineOptions& options) {
         if (step >= steps) return last;
         const double progress = static_cast<double>(step - warmup) / static_cast<double>(steps - warmup);
         return last + (peak - last) * (1 + std::cos(std::numbers::pi * progress)) / 2;
-      });
+      },
+      steps);
 }
 
 void OptimizerOptions::validate() const {

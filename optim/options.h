@@ -10,12 +10,16 @@ namespace mantissa {
 class Schedule {
  public:
   Schedule(double constant) : rate_([constant](int64_t /*step*/) { return constant; }) {}
-  explicit Schedule(std::function<double(int64_t step)> rate) : rate_(std::move(rate)) {}
+  // `steps` is the length of the run, or 0 if that is not known.
+  explicit Schedule(std::function<double(int64_t step)> rate, int64_t steps = 0)
+      : rate_(std::move(rate)), steps_(steps) {}
 
   double operator()(int64_t step) const { return rate_(step); }
+  int64_t steps() const { return steps_; }
 
  private:
   std::function<double(int64_t)> rate_;
+  int64_t steps_ = 0;
 };
 
 struct CosineOptions {

@@ -41,7 +41,7 @@ class Checkpoints::Keeper {
     on_all_ranks([&] {
       std::error_code unseen;
       require(
-          options.every == 0 || exists(Shelf::lock_of(run_), unseen),
+          options.every == 0 || exists(FolderLock::file_in(run_), unseen),
           "rank {} does not see {}; checkpoints need an --out that all ranks share, or else --save-every 0",
           ranks_.rank(), run_);
     });

@@ -1,11 +1,28 @@
 #include "parallel/engine.h"
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "core/device_runtime.h"
+#include "kernels/rounding_error.h"
 #include "parallel/trainer.h"
 
 namespace mantissa {
 namespace {
+
+class RoundingWatch final : public LayerWatch {
+ public:
+  void rounded(const Parameter& weight, int operand, const Tensor& source, const QuantizedTensor& matrix,
+               bool transposed) override {
+    const std::string name = layer_name(weight);
+    if (name.empty()) return;
+    const auto layer = std::ranges::find(layers, name, &LayerRounding::layer);
+    (layer != layers.end() ? *layer : layers.emplace_back(LayerRounding{name})).operands[operand] +=
+        kernels::sample_rounding(source, matrix, transposed);
+  }
+
+  std::vector<LayerRounding> layers;
+};
 
 void validate(const EngineOptions& options) {
   options.optimizer.validate();
@@ -60,6 +77,12 @@ Evaluation Engine::evaluate(const Batches& batches, const LossFunction& loss) {
 
 Evaluation Engine::evaluate(const Batch& batch, const LossFunction& loss) {
   return evaluate(Batches{1, [&](int64_t /*index*/) { return batch; }}, loss);
+}
+
+std::vector<LayerRounding> Engine::measure_rounding(const Batch& batch, const LossFunction& loss) {
+  RoundingWatch watch;
+  Trainer::run_on(device(), [&] { trainer_->watch_passes(batch, loss, watch); });
+  return watch.layers;
 }
 
 std::vector<std::string> Engine::describe_gemms() const { return trainer_->plan.describe(); }

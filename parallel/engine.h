@@ -5,6 +5,8 @@
 
 #include "autograd/loss.h"
 #include "autograd/precision.h"
+#include "core/error.h"
+#include "core/rounding_error.h"
 #include "nn/module.h"
 #include "optim/options.h"
 #include "parallel/batch.h"
@@ -38,6 +40,19 @@ struct Evaluation {
   std::string non_finite;  // if the loss is not finite, the first tensor that was not
 };
 
+// Of one linear layer, in the order of `kOperandNames`. An operand that the pass did not need has no
+// elements.
+struct LayerRounding {
+  std::string layer;
+  std::array<RoundingError, kOperandNames.size()> operands{};
+};
+
+// What all ranks throw when training cannot go on for non-finite values.
+class Diverged : public Error {
+ public:
+  using Error::Error;
+};
+
 // Trains a model on all ranks of a world, which must make the same calls. The world and the model must
 // outlive it; the model keeps its weights afterwards.
 class Engine : Pinned {
@@ -46,8 +61,8 @@ class Engine : Pinned {
   ~Engine();
 
   // One optimiser step. If a gradient or the loss is not finite on any rank, all skip the update. After too
-  // many skips in a row it throws, naming the first non-finite tensor. On a GPU it returns while the step is
-  // still running.
+  // many skips in a row it throws `Diverged`, naming the first non-finite tensor. On a GPU it returns while
+  // the step is still running.
   StepReport step(const Batch& batch, const LossFunction& loss);
   int64_t steps() const;
   // In the batches of all steps so far: where in its data a run stands.
@@ -57,6 +72,10 @@ class Engine : Pinned {
   // The mean loss in the engine's precision, without dropout. It changes no bit of training.
   Evaluation evaluate(const Batches& batches, const LossFunction& loss);
   Evaluation evaluate(const Batch& batch, const LossFunction& loss);
+
+  // Runs the batch forward and backward, and samples what rounding does to this rank's operands. It changes
+  // no bit of training.
+  std::vector<LayerRounding> measure_rounding(const Batch& batch, const LossFunction& loss);
 
   // Each GEMM's formats and the path that it takes on this device, a line each.
   std::vector<std::string> describe_gemms() const;

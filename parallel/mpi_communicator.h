@@ -11,7 +11,7 @@ bool under_launcher();
 
 // For a rank that has failed and said why. `mpirun` ends a job when one rank exits, but a scheduler's
 // launcher must be told.
-void stop_other_ranks();
+void stop_other_ranks(int exit_status);
 
 // "Open MPI v4.1.4". It does not start MPI.
 std::string mpi_version();

@@ -16,7 +16,7 @@ namespace {
 
 // MPI_Finalize waits for every rank, so a rank that has failed must not call it.
 void finalize_after_success(int exit_status, void* /*unused*/) {
-  if (exit_status != 0) return stop_other_ranks();
+  if (exit_status != 0) return stop_other_ranks(exit_status);
   if (!mpi_has_ended()) MPI_Finalize();
 }
 
@@ -56,13 +56,13 @@ bool under_launcher() {
                              [](const char* name) { return std::getenv(name) != nullptr; });
 }
 
-void stop_other_ranks() {
+void stop_other_ranks(int exit_status) {
   int started = 0;
   MPI_Initialized(&started);
   if (started == 0 || mpi_has_ended() || std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) return;
   std::fflush(nullptr);
   alarm(3);  // in case the launcher does not answer
-  MPI_Abort(MPI_COMM_WORLD, 1);
+  MPI_Abort(MPI_COMM_WORLD, exit_status);
 }
 
 std::string mpi_version() {

@@ -10,6 +10,7 @@
 #include "core/device_runtime.h"
 #include "kernels/cpu/team.h"
 #include "kernels/elementwise.h"
+#include "optim/grid_pull.h"
 #include "parallel/culprit.h"
 
 namespace mantissa {
@@ -56,10 +57,13 @@ void Trainer::run_on(Device device, FunctionRef<void()> body) {
 }
 
 StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
-  Optimizer& adamw = optimizer();
+  const double lr = options.optimizer.lr(steps + 1);
+  require(std::isfinite(lr) && lr >= 0, "the learning rate of step {} is {}", steps + 1, lr);
+  const Optimizer& adamw = optimizer();
   ScaleTable& scales = plan.scales();
-  if (scales.awaits_first_maxima()) {
-    // A scale of 1 would flush small gradients, so a rehearsal of the first step finds its scales.
+  plan.enter_step(steps + 1);
+  if (plan.starts_delayed_scales()) {
+    // A scale of 1 would flush small gradients, so a rehearsal of their first step finds them.
     accumulate(batch, loss, {});
     mesh_.world->maximum(scales.signals());
     scales.commit(adamw.loss_scales());
@@ -69,8 +73,7 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
   mesh_.world->sum(totals);
   mesh_.world->maximum(scales.signals());
   shards_->weights.settle();
-  const double lr = adamw.update(steps + 1, {totals.slice(0, 2), totals.slice(2, 1), scales.non_finite()},
-                                 assumed_count(batch));
+  update({totals.slice(0, 2), totals.slice(2, 1), scales.non_finite()}, batch, lr);
   scales.commit(adamw.loss_scales());
   StepReport report(steps + 1, lr, adamw.state());
   for (size_t unit = 0; unit < shards_->units.size(); ++unit) shards_->weights.refresh(unit);
@@ -83,6 +86,23 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
   ++steps;
   samples += batch.samples();
   return report;
+}
+
+void Trainer::update(const kernels::StepEvidence& evidence, const Batch& batch, double lr) {
+  optimizer_->decide(evidence, assumed_count(batch));
+  if (const float rate = pull_rate(options.precision.pull, options.optimizer.lr, steps + 1); rate > 0) {
+    for (const FlatUnit& unit : shards_->units) pull_to_grid(unit, plan, rate, optimizer_->state());
+  }
+  optimizer_->update(lr);
+  if (options.precision.masters) return;
+  for (const FlatUnit& unit : shards_->units) {
+    kernels::convert(kernels::converted(unit.working(), options.precision.compute), unit.masters);
+  }
+}
+
+void Trainer::watch_passes(const Batch& batch, const LossFunction& loss, LayerWatch& watch) {
+  optimizer();
+  accumulate(batch, loss, {.watch = &watch});
 }
 
 Evaluation Trainer::evaluate(const Batches& batches, const LossFunction& loss) {
@@ -141,6 +161,7 @@ ModelShards& Trainer::shards() {
 void Trainer::continue_from(int64_t step, int64_t sample) {
   steps = step;
   samples = sample;
+  plan.enter_step(std::max<int64_t>(step, 1));
   last_report_ = StepReport(step, 0, optimizer().state());
 }
 
@@ -212,10 +233,10 @@ void Trainer::give_up(const StepReport& report, const Batch& batch, const LossFu
     culprit = first_culprit(*mesh_.world, culprit);
   }
   if (culprit.empty()) culprit = non_finite_gradient(*shards_);
-  fail(
+  throw Diverged(fmt::format(
       "stopped at step {} after {} skipped steps in a row; the first non-finite tensor is {}. Try a lower "
       "--lr, or a --precision with more range",
-      report.step(), report.skips_in_a_row(), culprit.empty() ? "the gradient's norm" : culprit);
+      report.step(), report.skips_in_a_row(), culprit.empty() ? "the gradient's norm" : culprit));
 }
 
 }  // namespace mantissa

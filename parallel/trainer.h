@@ -16,6 +16,8 @@ class Trainer : Pinned {
 
   StepReport step(const Batch& batch, const LossFunction& loss);
   Evaluation evaluate(const Batches& batches, const LossFunction& loss);
+  // A step's passes, without its update.
+  void watch_passes(const Batch& batch, const LossFunction& loss, LayerWatch& watch);
 
   // A GPU's kernels need no threads of ours.
   static void run_on(Device device, FunctionRef<void()> body);
@@ -32,6 +34,7 @@ class Trainer : Pinned {
   int64_t steps = 0, samples = 0;
 
  private:
+  void update(const kernels::StepEvidence& evidence, const Batch& batch, double lr);
   void begin_passes();
   void for_each_pass(const Batch& batch, Pass pass, FunctionRef<void(const Batch&, bool last)> run);
   Tensor accumulate(const Batch& batch, const LossFunction& loss, Pass pass);

@@ -63,6 +63,18 @@ class Optimizer final : public kernels::OptimizerKernels {
       }
     });
   }
+
+  void pull_toward(const Tensor& masters, const Tensor& targets, float rate,
+                   const Tensor& state) const override {
+    if (state.data<StepState>()->skipped != 0) return;
+    parallel_ranges(masters.elements(), kTaskElements, [&](int64_t first, int64_t last) {
+      const Values own = Values(masters) + first;
+      const Values wanted = Values(targets) + first;
+      for_lanes(last - first, [&](int64_t i, auto count) MANTISSA_INLINE {
+        own.store(i, hn::MulAdd(wanted.load(i) - own.load(i), splat(rate), own.load(i)), count);
+      });
+    });
+  }
 };
 
 }  // namespace

@@ -70,6 +70,14 @@ uint32_t alignment_of(const void* address) {
   return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(address) | 16);
 }
 
+int32_t mode_of(ScaleLayout layout) {
+  constexpr std::array kModes{
+      CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F,  CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F,
+      CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,  CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F,
+      CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3};
+  return kModes[static_cast<size_t>(layout)];
+}
+
 struct Session {
   Session() {
     gpu();
@@ -92,12 +100,9 @@ class Plan {
     set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB, p.left.summed_last ? CUBLAS_OP_N : CUBLAS_OP_T);
     if (p.bias != nullptr) set<uint32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     if (p.factors != nullptr) set<int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
-    if (p.scale_layout != ScaleLayout::scalar) {
-      const int32_t mode = p.scale_layout == ScaleLayout::e8m0_per_32
-                               ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0
-                               : CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3;
-      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode);
-      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode);
+    if (p.left.scale_layout != ScaleLayout::scalar) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode_of(p.right.scale_layout));
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode_of(p.left.scale_layout));
     }
     point_at(p);
     choose_algorithm(p, session);
@@ -191,10 +196,11 @@ class Plan {
 // Everything but the addresses.
 auto key_of(const LtProduct& p) {
   const auto of = [](const LtOperand& x) {
-    return std::tuple(x.type, x.stride, x.summed_last, x.scales != nullptr, alignment_of(x.data));
+    return std::tuple(x.type, x.stride, x.summed_last, x.scales != nullptr, x.scale_layout,
+                      alignment_of(x.data));
   };
   return std::tuple(of(p.left), of(p.right), p.rows, p.columns, p.depth, p.out_type, alignment_of(p.out),
-                    p.bias != nullptr, p.tf32, p.scale_layout, p.factors != nullptr);
+                    p.bias != nullptr, p.tf32, p.factors != nullptr);
 }
 
 }  // namespace

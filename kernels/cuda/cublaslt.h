@@ -8,8 +8,8 @@
 
 namespace mantissa::cuda {
 
-// What a scale pointer holds: one float, or a byte for each block, in the tiles of `tile_block_scales`.
-enum class ScaleLayout : uint8_t { scalar, e8m0_per_32, e4m3_per_16 };
+// What a scale pointer holds: floats for the first four, and for the others a byte for each block.
+enum class ScaleLayout : uint8_t { scalar, per_row, per_128, per_128x128, e8m0_per_32, e4m3_per_16 };
 
 struct LtOperand {
   const void* data = nullptr;
@@ -17,6 +17,7 @@ struct LtOperand {
   int64_t stride = 0;       // of its stored rows, in elements
   bool summed_last = true;  // whether those rows run along the axis that is summed over
   const void* scales = nullptr;
+  ScaleLayout scale_layout = ScaleLayout::scalar;
 };
 
 // out[rows, columns] = alpha × left × right + beta × out + bias.
@@ -28,7 +29,6 @@ struct LtProduct {
   const void* bias = nullptr;  // of `out_type`
   bool accumulate = false;
   bool tf32 = false;
-  ScaleLayout scale_layout = ScaleLayout::scalar;
   // Optional, on the device, from `alpha_and_beta`. Otherwise alpha is 1.
   const float* factors = nullptr;
 };

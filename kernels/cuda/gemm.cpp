@@ -32,6 +32,14 @@ DType dtype_of(GemmRoute route) {
   return route == GemmRoute::fp16 ? DType::fp16 : DType::fp32;
 }
 
+ScaleLayout scale_layout_of(GemmRoute route, const QuantSpec& spec) {
+  if (route == GemmRoute::fp8) return ScaleLayout::scalar;
+  if (route == GemmRoute::fp8_rows) return ScaleLayout::per_row;
+  if (route == GemmRoute::fp8_blocks)
+    return spec.block.rows == 1 ? ScaleLayout::per_128 : ScaleLayout::per_128x128;
+  return route == GemmRoute::mxfp8 ? ScaleLayout::e8m0_per_32 : ScaleLayout::e4m3_per_16;
+}
+
 // One product on its route. It holds the tensors that the call points into.
 class Multiplication {
  public:
@@ -48,8 +56,6 @@ class Multiplication {
                       .depth = options_.transpose_a ? a_.rows : a_.columns,
                       .tf32 = route_ == GemmRoute::tf32};
     if (packed) product.depth = product.left.stride;  // the rows' padding is zeros
-    if (route_ == GemmRoute::mxfp8) product.scale_layout = ScaleLayout::e8m0_per_32;
-    if (route_ == GemmRoute::nvfp4) product.scale_layout = ScaleLayout::e4m3_per_16;
 
     const bool direct = product.rows == out_.rows() && product.columns == out_.columns() && can_write_out();
     const Tensor sums =
@@ -99,11 +105,13 @@ class Multiplication {
     }
     const ElementFormat& element = matrix.spec.element;
     const cudaDataType_t fp8 = element.exponent_bits == 4 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+    const ScaleLayout layout = scale_layout_of(route_, matrix.spec);
     return {.data = keep(codes).data(),
             .type = element.bits == 8 ? fp8 : CUDA_R_4F_E2M1,
             .stride = round_up(matrix.columns, QuantizedTensor::kRowPadding),
             .scales = route_ == GemmRoute::fp8 ? matrix.tensor_scale.data()
-                                               : keep(tile_block_scales(matrix)).data()};
+                                               : keep(arrange_scales(matrix, codes.rows(), layout)).data(),
+            .scale_layout = layout};
   }
 
   GemmRoute route_;
@@ -143,6 +151,7 @@ class Gemm final : public kernels::GemmKernels {
     const GemmRoute route =
         choose_gemm_route(a.spec, b.spec, gpu().capability, !options.transpose_a && options.transpose_b);
     const Path path{route,
+                    b.spec.block.rows,
                     a.spec.element.exponent_bits,
                     b.spec.element.exponent_bits,
                     a.tensor_scale.defined(),
@@ -163,7 +172,7 @@ class Gemm final : public kernels::GemmKernels {
   }
 
  private:
-  using Path = std::tuple<GemmRoute, int, int, bool, bool, DType, bool, bool, bool, bool>;
+  using Path = std::tuple<GemmRoute, int64_t, int, int, bool, bool, DType, bool, bool, bool, bool>;
   mutable std::set<Path> passed_;
 };
 

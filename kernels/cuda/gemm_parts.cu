@@ -1,6 +1,7 @@
 #include "kernels/cuda/gemm_parts.h"
 
-#include "kernels/cuda/cublaslt.h"
+#include "core/scale_rules.h"
+#include "kernels/cuda/packed_matrix.h"
 #include "kernels/cuda/values.h"
 
 namespace mantissa::cuda {
@@ -10,15 +11,26 @@ constexpr int kTileRows = 128;
 constexpr int kTileScales = 4;
 
 // A block writes a tile, and a thread one row's four scales. Rows 32 apart stand side by side.
-__global__ void tile_scales_kernel(const uint8_t* scales, int64_t rows, int64_t per_row,
+__global__ void tile_scales_kernel(const __grid_constant__ PackedMatrix matrix, int size,
                                    uint32_t tiles_across, uint32_t* out) {
   const int64_t row = int64_t{blockIdx.x / tiles_across} * kTileRows + threadIdx.x % 4 * 32 + threadIdx.x / 4;
   const int64_t first = int64_t{blockIdx.x % tiles_across} * kTileScales;
   uint32_t four = 0;
   unrolled<kTileScales>([&](int i) {
-    if (row < rows && first + i < per_row) four |= uint32_t{scales[row * per_row + first + i]} << (8 * i);
+    if (const int64_t column = (first + i) * size; row < matrix.rows && column < matrix.columns)
+      four |= uint32_t{matrix.block_scales[matrix.block_at(row, column)]} << (8 * i);
   });
   out[thread_number()] = four;
+}
+
+// `out` has rows of `length`, which run down the matrix's columns if `turned`.
+__global__ void float_scales_kernel(const __grid_constant__ PackedMatrix matrix, bool turned, int64_t length,
+                                    int64_t count, float* out) {
+  if (thread_number() >= count) return;
+  const int64_t row = turned ? thread_number() % length : thread_number() / length;
+  const int64_t block = turned ? thread_number() / length : thread_number() % length;
+  const bool inside = row * matrix.block.rows < matrix.rows && block < matrix.blocks_per_row;
+  out[thread_number()] = inside ? decode_e8m0(matrix.block_scales[row * matrix.blocks_per_row + block]) : 0;
 }
 
 __global__ void factors_kernel(const float* left, const float* right, float beta, float* out) {
@@ -58,13 +70,24 @@ __global__ void plain_product_kernel(Factor a, Factor b, int64_t rows, int64_t c
 
 }  // namespace
 
-Tensor tile_block_scales(const QuantizedTensor& matrix) {
-  const Tensor& scales = matrix.block_scales;
-  const int64_t across = ceil_div(scales.columns(), kTileScales);
-  const int64_t tiles = ceil_div(scales.rows(), kTileRows) * across;
+Tensor arrange_scales(const QuantizedTensor& matrix, int64_t padded_rows, ScaleLayout layout) {
+  if (layout < ScaleLayout::e8m0_per_32) {
+    const bool turned = layout != ScaleLayout::per_128x128;
+    const int64_t blocks = matrix.block_scales.columns();
+    Tensor out =
+        Tensor::empty(turned ? Shape{blocks, padded_rows}
+                             : Shape{ceil_div(padded_rows, kTileRows), round_up(blocks, kTileScales)},
+                      DType::fp32, Device::cuda);
+    launch(float_scales_kernel, {ceil_div(out.elements(), kThreads)}, PackedMatrix(matrix), turned,
+           out.columns(), out.elements(), out.data<float>());
+    return out;
+  }
+  const int size = layout == ScaleLayout::e8m0_per_32 ? 32 : 16;
+  const int64_t across = ceil_div(matrix.columns, size * kTileScales);
+  const int64_t tiles = ceil_div(padded_rows, kTileRows) * across;
   Tensor out = Tensor::empty({tiles, kTileRows, kTileScales}, DType::u8, Device::cuda);
-  launch(tile_scales_kernel, {tiles, kTileRows}, scales.data<uint8_t>(), scales.rows(), scales.columns(),
-         static_cast<uint32_t>(across), out.data<uint32_t>());
+  launch(tile_scales_kernel, {tiles, kTileRows}, PackedMatrix(matrix), size, static_cast<uint32_t>(across),
+         out.data<uint32_t>());
   return out;
 }
 

@@ -1,12 +1,13 @@
 // The kernels of ours that stand around a cuBLASLt call.
 #pragma once
 
+#include "kernels/cuda/cublaslt.h"
 #include "kernels/gemm.h"
 
 namespace mantissa::cuda {
 
-// A matrix's block scales in the tiles of 128 × 4 that tensor cores read, padded with zeros.
-Tensor tile_block_scales(const QuantizedTensor& matrix);
+// A matrix's block scales as cuBLASLt reads them for `padded_rows` rows, with zeros in all padding.
+Tensor arrange_scales(const QuantizedTensor& matrix, int64_t padded_rows, ScaleLayout layout);
 
 // The product of those tensor scales that are defined, and beta, for `LtProduct::factors`.
 Tensor alpha_and_beta(const Tensor& left_scale, const Tensor& right_scale, bool accumulate);

@@ -15,15 +15,25 @@ std::optional<GemmRoute> packed_route(const QuantSpec& a, const QuantSpec& b, in
   constexpr ElementFormat kE4M3 = minifloat(4, 3, nan_only);
   constexpr ElementFormat kE5M2 = minifloat(5, 2, ieee);
   constexpr ElementFormat kE2M1 = minifloat(2, 1, none);
-  if (a.block_scale != b.block_scale || a.block != b.block) return {};
+  if (a.block_scale != b.block_scale) return {};
   // Any pair of the two but E5M2 with itself.
   const bool fp8 = (a.element == kE4M3 && (b.element == kE4M3 || b.element == kE5M2)) ||
                    (a.element == kE5M2 && b.element == kE4M3);
   const bool fp4 = a.element == kE2M1 && b.element == kE2M1;
   if (capability >= 89 && fp8 && a.block_scale == BlockScale::none) return GemmRoute::fp8;
+  const bool powers_of_two = fp8 && a.block_scale == BlockScale::e8m0;
+  if (capability == 90 && powers_of_two) {
+    constexpr BlockShape kRow{1, BlockShape::kWholeAxis}, kStrip{1, 128}, kTile{128, 128};
+    if (a.block == kRow && b.block == kRow) return GemmRoute::fp8_rows;
+    if (a.block == kStrip && (b.block == kStrip || b.block == kTile)) return GemmRoute::fp8_blocks;
+  }
   if (capability < 100) return {};
-  if (fp8 && a.block_scale == BlockScale::e8m0 && a.block == BlockShape{1, 32}) return GemmRoute::mxfp8;
-  if (fp4 && a.block_scale == BlockScale::e4m3 && a.block == BlockShape{1, 16}) return GemmRoute::nvfp4;
+  // A larger block is several of the hardware's, with one scale.
+  const auto made_of = [&](int64_t size) {
+    return a.block.columns % size == 0 && b.block.columns % size == 0;
+  };
+  if (powers_of_two && made_of(32)) return GemmRoute::mxfp8;
+  if (fp4 && a.block_scale == BlockScale::e4m3 && made_of(16)) return GemmRoute::nvfp4;
   return {};
 }
 
@@ -41,7 +51,9 @@ GemmRoute choose_gemm_route(const QuantSpec& a, const QuantSpec& b, int capabili
 }
 
 std::string describe_gemm_route(const QuantSpec& a, const QuantSpec& b, GemmRoute route) {
-  constexpr std::array kNames{"FP32", "TF32", "BF16", "FP16", "FP8", "MXFP8", "NVFP4"};
+  constexpr std::array kNames{
+      "FP32",  "TF32", "BF16", "FP16", "FP8", "FP8 with row scales", "FP8 with block scales",
+      "MXFP8", "NVFP4"};
   const bool decoded = !takes_packed_codes(route) && (a.element.packed() || b.element.packed());
   return fmt::format("{}{} on cuBLASLt{}", decoded ? "decoded to " : "", kNames[static_cast<size_t>(route)],
                      route == GemmRoute::fp32 ? "" : " (tensor cores)");

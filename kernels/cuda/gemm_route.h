@@ -7,7 +7,7 @@
 namespace mantissa::cuda {
 
 // What cuBLASLt is given. The first four take any operands that those types hold exactly, after decoding.
-enum class GemmRoute : uint8_t { fp32, tf32, bf16, fp16, fp8, mxfp8, nvfp4 };
+enum class GemmRoute : uint8_t { fp32, tf32, bf16, fp16, fp8, fp8_rows, fp8_blocks, mxfp8, nvfp4 };
 
 constexpr bool takes_packed_codes(GemmRoute route) { return route >= GemmRoute::fp8; }
 

@@ -49,6 +49,16 @@ __global__ void adamw_kernel(AdamW adam, const StepState* state) {
   if (adam.working) adam.working.store(first, count, masters);
 }
 
+__global__ void pull_kernel(Values masters, Values targets, int64_t elements, float rate,
+                            const StepState* state) {
+  const auto [first, count] = flat_place(elements);
+  if (count == 0 || state->skipped != 0) return;
+  const Stored stored_targets = targets.fetch(first, count);
+  const Pack own = masters.load(first, count);
+  const Pack wanted = targets.decode(stored_targets);
+  masters.store(first, count, pack_of([&](int i) { return fmaf(wanted[i] - own[i], rate, own[i]); }));
+}
+
 class Optimizer final : public kernels::OptimizerKernels {
  public:
   void decide_step(const Tensor& state, const kernels::StepEvidence& evidence,
@@ -74,6 +84,12 @@ class Optimizer final : public kernels::OptimizerKernels {
                      narrow(settings.lr),
                      narrow(1 - settings.lr * settings.weight_decay)};
     launch(adamw_kernel, flat_grid(adam.elements), adam, state.data<StepState>());
+  }
+
+  void pull_toward(const Tensor& masters, const Tensor& targets, float rate,
+                   const Tensor& state) const override {
+    launch(pull_kernel, flat_grid(masters.elements()), masters, targets, masters.elements(), rate,
+           state.data<StepState>());
   }
 };
 

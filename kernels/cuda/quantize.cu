@@ -3,6 +3,7 @@
 #include "kernels/quantize.h"
 
 #include "kernels/cuda/activations.h"
+#include "kernels/cuda/block_maxima.h"
 #include "kernels/cuda/combine.h"
 #include "kernels/cuda/decode.h"
 #include "kernels/cuda/encoder.h"
@@ -77,7 +78,10 @@ struct Target {
   __device__ __forceinline__ void write(Pack pack, TensorScaling tensor, int64_t row, int64_t column,
                                         Origin origin) const {
     const int count = row < matrix.rows ? count_from(column, matrix.columns) : 0;
-    if (block_multipliers != nullptr) {
+    if (block_multipliers != nullptr && matrix.packs_lie_in_one_block()) {
+      const float multiplier = count > 0 ? block_multipliers[matrix.block_at(row, column)] : 0;
+      unrolled([&](int i) { pack[i] *= multiplier; });
+    } else if (block_multipliers != nullptr) {
       unrolled(
           [&](int i) { pack[i] *= i < count ? block_multipliers[matrix.block_at(row, column + i)] : 0; });
     } else {
@@ -193,19 +197,6 @@ __global__ void __launch_bounds__(kThreads, Activates ? 3 : 4)
   turned.finish(largest);
 }
 
-__global__ void block_maxima_kernel(MatrixGrid grid, Values x, const __grid_constant__ PackedMatrix matrix,
-                                    uint32_t* maxima) {
-  const Place place = grid.place();
-  if (place.count == 0) return;
-  const Pack pack = x.load(place.row * grid.columns + place.column, place.count);
-  if (matrix.packs_lie_in_one_block())
-    return raise_to(&maxima[matrix.block_at(place.row, place.column)], amax_bits(pack));
-  unrolled([&](int i) {
-    if (i < place.count)
-      raise_to(&maxima[matrix.block_at(place.row, place.column + i)], magnitude_bits(pack[i]));
-  });
-}
-
 // Replaces each block's amax by its multiplier.
 __global__ void block_scales_kernel(const __grid_constant__ Target target, float* values, int64_t blocks) {
   if (const int64_t block = thread_number(); block < blocks) {
@@ -249,9 +240,18 @@ __global__ void commit_kernel(History history, int64_t position, const float* lo
     history.multipliers[tensor] = tensor_multiplier(amax, history.targets[tensor]);
 }
 
-void quantize_tiles(const Source& source, const Target& plain, const Target& turned) {
-  const int64_t tiles = larger<int64_t>(ceil_div(source.rows, kTile), 1) * source.tiles_across;
-  launch(source.activates ? quantize_kernel<true> : quantize_kernel<false>, {tiles}, source, plain, turned);
+bool needs_own_pass(const QuantizedTensor& out) {
+  return out.block_scales.defined() && !blocks_fit_lanes(out.spec);
+}
+
+// Writes the scales of blocks that do not fit the lanes. The target points into the result.
+Tensor scale_blocks_ahead(const Tensor& x, const QuantizedTensor& out, bool turned, Target& target) {
+  if (!needs_own_pass(out)) return {};
+  Tensor values = block_maxima(x, out, turned);
+  launch(block_scales_kernel, {ceil_div(values.elements(), kThreads)}, target, values.data<float>(),
+         values.elements());
+  target.block_multipliers = values.data<float>();
+  return values;
 }
 
 class Quantize final : public kernels::QuantizeKernels {
@@ -262,27 +262,23 @@ class Quantize final : public kernels::QuantizeKernels {
       return launch(round_wide_kernel, flat_grid(x.elements()), x, out.codes, x.elements(),
                     Encoder(out.spec.element, options), Signals(options));
     }
-    Target target(out, amax, options);
-    Tensor per_block;
-    if (!fuses(out.spec)) {
-      per_block = Tensor::zeros(out.block_scales.shape(), DType::fp32, Device::cuda);
-      const MatrixGrid grid(out.rows, out.columns);
-      launch(block_maxima_kernel, grid, grid, x, target.matrix, per_block.data<uint32_t>());
-      launch(block_scales_kernel, {ceil_div(per_block.elements(), kThreads)}, target, per_block.data<float>(),
-             per_block.elements());
-      target.block_multipliers = per_block.data<float>();
-    }
-    quantize_tiles(Source({x}), target, Target({}, {}, {}));
+    quantize_fused({x}, amax, options, {}, {out, {}});
   }
 
-  bool fuses(const QuantSpec& spec) const override {
-    return spec.element.packed() && (spec.block_scale == BlockScale::none || blocks_fit_lanes(spec));
-  }
+  bool fuses(const QuantSpec& spec) const override { return spec.element.packed(); }
 
-  void quantize_fused(const kernels::Activated& x, const Tensor& amax, const QuantizeOptions& over_columns,
-                      const QuantizeOptions& over_rows, const kernels::Orientations& out) const override {
-    quantize_tiles(Source(x), Target(out.over_columns, amax, over_columns),
-                   Target(out.over_rows.matrix, amax, over_rows));
+  void quantize_fused(const kernels::Activated& activated, const Tensor& amax,
+                      const QuantizeOptions& over_columns, const QuantizeOptions& over_rows,
+                      const kernels::Orientations& out) const override {
+    const bool reads_twice = needs_own_pass(out.over_columns) || needs_own_pass(out.over_rows.matrix);
+    const kernels::Activated x = reads_twice ? kernels::Activated{activated.value()} : activated;
+    Target plain(out.over_columns, amax, over_columns);
+    Target turned(out.over_rows.matrix, amax, over_rows);
+    const std::array multipliers{scale_blocks_ahead(x.x, out.over_columns, false, plain),
+                                 scale_blocks_ahead(x.x, out.over_rows.matrix, true, turned)};
+    const Source source(x);
+    const int64_t tiles = larger<int64_t>(ceil_div(source.rows, kTile), 1) * source.tiles_across;
+    launch(source.activates ? quantize_kernel<true> : quantize_kernel<false>, {tiles}, source, plain, turned);
   }
 
   void dequantize(const QuantizedTensor& matrix, const Tensor& out) const override {

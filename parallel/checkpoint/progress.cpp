@@ -22,13 +22,26 @@ std::string spelling_of(const OperandSpec& operand) {
                      static_cast<int>(operand.rounding));
 }
 
+std::string spelling_of(const Recipe& recipe) {
+  std::string text;
+  for (const GemmSpec& gemm : recipe.gemms()) {
+    text += fmt::format(" {}*{}", spelling_of(gemm.left), spelling_of(gemm.right));
+    if (gemm.rotation.size > 1) text += fmt::format("@{}{}", gemm.rotation.size, gemm.rotation.fresh_signs);
+  }
+  return text;
+}
+
 RunSettings precision_settings(const Precision& precision) {
   std::string recipe =
-      fmt::format("{} {} {}", precision.compute, precision.loss_scaling, spelling_of({precision.fallback}));
-  for (const GemmSpec& gemm :
-       {precision.recipe.forward, precision.recipe.input_gradient, precision.recipe.weight_gradient}) {
-    recipe += fmt::format(" {}*{}", spelling_of(gemm.left), spelling_of(gemm.right));
-  }
+      fmt::format("{} {} {}{}", precision.compute, precision.loss_scaling,
+                  spelling_of(OperandSpec{precision.fallback}), spelling_of(precision.recipe));
+  if (!precision.masters) recipe += " no masters";
+  if (precision.pull.strength > 0)
+    recipe += fmt::format(" pull {} {}", precision.pull.strength, precision.pull.start);
+  if (precision.fallback_tail > 0) recipe += fmt::format(" tail {}", precision.fallback_tail);
+  for (const Override& change : precision.overrides)
+    recipe += fmt::format(" [{}] {}{}", fmt::join(change.layers, " "), change.from_step,
+                          spelling_of(change.recipe));
   const std::set<std::string> excluded(precision.exclude.begin(), precision.exclude.end());
   return {{"--precision", precision.name},
           {"--exclude", fmt::format("[{}]", fmt::join(excluded, " "))},

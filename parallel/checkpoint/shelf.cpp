@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <chrono>
-#include <thread>
 
 #include "core/check.h"
 
@@ -14,21 +12,9 @@ constexpr const char* kFolder = "checkpoints";
 constexpr std::string_view kPrefix = "step-";
 constexpr const char* kDraft = ".partial";
 
-const std::filesystem::path& created(const std::filesystem::path& folder) {
-  make_folder(folder);
-  return folder;
-}
-
 }  // namespace
 
-Shelf::Shelf(const std::filesystem::path& run) : run_(run), lock_(lock_of(created(run)), File::Mode::append) {
-  using namespace std::chrono_literals;
-  // The ranks of a job that was killed outlive its launcher by a moment.
-  for (const auto deadline = std::chrono::steady_clock::now() + 3s;
-       (locked_ = lock_.try_lock()) == File::Lock::busy; std::this_thread::sleep_for(20ms)) {
-    require(std::chrono::steady_clock::now() < deadline,
-            "another job is running in {}, and holds its lock; stop that job, or choose another --out", run);
-  }
+Shelf::Shelf(const std::filesystem::path& run) : run_(run), lock_(run) {
   make_folder(run / kFolder);
   for (const std::filesystem::path& entry : entries_of(run / kFolder)) {
     if (entry.filename().native().starts_with(kPrefix) && entry.extension() == kDraft) remove_path(entry);

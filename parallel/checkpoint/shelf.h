@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "core/files.h"
+#include "core/folder_lock.h"
 
 namespace mantissa {
 
@@ -14,11 +14,10 @@ class Shelf : Pinned {
   // Locks the run's folder against other jobs, and removes what a killed one left unfinished.
   explicit Shelf(const std::filesystem::path& run);
 
-  static std::filesystem::path lock_of(const std::filesystem::path& run) { return run / ".lock"; }
   static std::filesystem::path checkpoint_of(const std::filesystem::path& run, int64_t step);
   static std::filesystem::path draft_of(const std::filesystem::path& checkpoint);
 
-  bool is_locked() const { return locked_ == File::Lock::taken; }
+  bool is_locked() const { return lock_.is_held(); }
   // The newest first.
   std::vector<int64_t> steps() const;
   void keep_newest(int64_t count) const;
@@ -27,8 +26,7 @@ class Shelf : Pinned {
 
  private:
   std::filesystem::path run_;
-  File lock_;
-  File::Lock locked_ = File::Lock::busy;
+  FolderLock lock_;
 };
 
 }  // namespace mantissa

@@ -5,6 +5,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/embedding.h"
 #include "kernels/gemm.h"
+#include "kernels/hadamard.h"
 #include "kernels/layout.h"
 #include "kernels/norm.h"
 #include "kernels/optimizer.h"
@@ -40,6 +41,7 @@ const AttentionKernels& AttentionKernels::cuda() { refuse(); }
 const ElementwiseKernels& ElementwiseKernels::cuda() { refuse(); }
 const EmbeddingKernels& EmbeddingKernels::cuda() { refuse(); }
 const GemmKernels& GemmKernels::cuda() { refuse(); }
+const HadamardKernels& HadamardKernels::cuda() { refuse(); }
 const LayoutKernels& LayoutKernels::cuda() { refuse(); }
 const NormKernels& NormKernels::cuda() { refuse(); }
 const OptimizerKernels& OptimizerKernels::cuda() { refuse(); }

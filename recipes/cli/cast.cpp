@@ -8,9 +8,9 @@
 #include "core/safetensors.h"
 #include "kernels/elementwise.h"
 #include "kernels/quantize.h"
+#include "kernels/rounding_error.h"
 #include "recipes/cli/command.h"
 #include "recipes/cli/flag_values.h"
-#include "recipes/cli/rounding_error.h"
 
 namespace mantissa::cli {
 namespace {
@@ -119,7 +119,7 @@ void cast_file(const Arguments& arguments, const Caster& cast) {
     const Tensor original = kernels::converted(reader.read(stored), DType::fp32);
     const QuantizedTensor rounded = cast(original, stored.name);
     Tensor decoded = kernels::dequantize(rounded);
-    errors[stored.name] = measure_rounding(original, rounded, decoded);
+    errors[stored.name] = kernels::measure_rounding(original, rounded);
     return decoded;
   });
   print_errors(errors, arguments.json);
@@ -143,7 +143,8 @@ Command cast_command() {
       "mantissa cast --format mxfp4 0.3 -1.7 5.2",
       {flag("numbers", "NUMBER...", "one row, cut into the format's blocks", arguments->numbers),
        flag("--format", "NAME", "`mantissa formats` lists them", arguments->format),
-       flag("--scale-rule", "RULE", "floor, as the OCP has it, or ceil, which never clips (default: floor)",
+       flag("--scale-rule", "RULE",
+            "floor, as the OCP has it; ceil, which never clips; or nearest (default: floor)",
             arguments->scale_rule),
        flag("--group-size", "N", "values that share a scale in int8, int4 and nf4", arguments->group_size),
        flag("--rounding", "MODE", "nearest, with ties to even, or stochastic (default: nearest)",

@@ -36,7 +36,14 @@ struct Command {
   std::function<void(const World&)> run;
 };
 
+// Thrown by a command that has done its work, and whose answer is a status other than 0.
+struct ExitStatus {
+  int code;
+};
+
 Command train_command();
+Command compare_command();
+Command probe_command();
 Command plan_command();
 Command eval_command();
 Command formats_command();

@@ -7,6 +7,7 @@
 #include "parallel/engine.h"
 #include "recipes/cli/command.h"
 #include "recipes/cli/flag_values.h"
+#include "recipes/cli/precision_choice.h"
 #include "recipes/cli/status.h"
 #include "recipes/data/windows.h"
 #include "recipes/estimates/memory.h"
@@ -23,27 +24,23 @@ struct Arguments {
   std::optional<int64_t> context;
   std::string precision = "fp32";
   std::string scale_rule;
+  std::string config_file;
   std::string device = "auto";
   std::optional<int64_t> threads;
   bool json = false;
 };
 
-Batches with_progress(const Batches& batches, Status& status) {
-  return {batches.count, [batches, &status, start = Clock::now()](int64_t index) {
-            if (index > 0 && status.progress_is_due()) {
-              const double left = seconds_since(start) * static_cast<double>(batches.count - index) /
-                                  static_cast<double>(index);
-              status.show_progress(
-                  fmt::format("{}%  {} left", 100 * index / batches.count, describe_duration(left)));
-            }
-            return batches.at(index);
-          }};
+TrainConfig recipes_and_rule(const Arguments& arguments) {
+  TrainConfig flags;
+  if (!arguments.scale_rule.empty()) flags.set_scale_rule(arguments.scale_rule);
+  return MergedConfig(arguments.config_file, flags).config();
 }
 
 Evaluation measure(const Arguments& arguments, const World& world) {
   require(!arguments.model.empty(), "name a model folder with --model");
   const Device device = choose_hardware(world, arguments.device, arguments.threads);
-  const Precision precision = precision_named(arguments.precision, arguments.scale_rule);
+  const Precision precision =
+      after_last_switch(precision_named(arguments.precision, recipes_and_rule(arguments)));
   const ModelFolder folder(arguments.model);
   const TransformerConfig& config = folder.config();
   const int64_t context = arguments.context.value_or(config.context);
@@ -62,7 +59,7 @@ Evaluation measure(const Arguments& arguments, const World& world) {
   Status status(world);
   status.say_hardware(device, arguments.device);
   for (const std::string& note : folder.notes()) status.say("note       " + note);
-  return engine.evaluate(with_progress(batches, status), [&](const Batch& batch) {
+  return engine.evaluate(status.with_progress(batches), [&](const Batch& batch) {
     return cross_entropy(model(batch.inputs), batch.targets);
   });
 }
@@ -85,19 +82,22 @@ void evaluate(const Arguments& arguments, const World& world) {
 
 Command eval_command() {
   const auto arguments = std::make_shared<Arguments>();
-  return {"eval",
-          "Measure a model's loss over all consecutive windows of some data",
-          "mantissa eval --model run/model --data held-out.txt --precision mxfp4-mxfp6",
-          {flag("--model", "DIR", "a Hugging Face model folder", arguments->model),
-           flag("--data", "PATH...", "text, plain or gzip, or .bin token files", arguments->data),
-           flag("--context", "N", "tokens in a window (default: the model's)", arguments->context),
-           flag("--precision", "NAME", "a preset (default: fp32)", arguments->precision),
-           flag("--scale-rule", "RULE", "floor or ceil, for MX formats (default: the preset's)",
-                arguments->scale_rule),
-           flag("--device", "NAME", "auto, cpu or cuda (default: auto)", arguments->device),
-           flag("--threads", "N", "per rank (default: the rank's share of the cores)", arguments->threads),
-           flag("--json", "print the result as JSON", arguments->json)},
-          [arguments](const World& world) { evaluate(*arguments, world); }};
+  return {
+      "eval",
+      "Measure a model's loss over all consecutive windows of some data",
+      "mantissa eval --model run/model --data held-out.txt --precision mxfp4-mxfp6",
+      {flag("--model", "DIR", "a Hugging Face model folder", arguments->model),
+       flag("--data", "PATH...", "text, plain or gzip, or .bin token files", arguments->data),
+       flag("--context", "N", "tokens in a window (default: the model's)", arguments->context),
+       flag("--precision", "NAME", "a preset, or a recipe of --config (default: fp32)", arguments->precision),
+       flag("--config", "FILE", "a training config, for its recipes, scale rule and excluded layers",
+            arguments->config_file),
+       flag("--scale-rule", "RULE", "floor, ceil or nearest, for MX formats (default: the preset's)",
+            arguments->scale_rule),
+       flag("--device", "NAME", "auto, cpu or cuda (default: auto)", arguments->device),
+       flag("--threads", "N", "per rank (default: the rank's share of the cores)", arguments->threads),
+       flag("--json", "print the result as JSON", arguments->json)},
+      [arguments](const World& world) { evaluate(*arguments, world); }};
 }
 
 }  // namespace mantissa::cli

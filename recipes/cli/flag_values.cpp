@@ -23,21 +23,6 @@ template int64_t parse_number(std::string_view, std::string_view);
 template uint64_t parse_number(std::string_view, std::string_view);
 template double parse_number(std::string_view, std::string_view);
 
-ScaleRule scale_rule_named(std::string_view name) {
-  struct Row {
-    std::string_view name;
-    ScaleRule rule;
-  };
-  constexpr std::array<Row, 2> kRules{{{"floor", ScaleRule::floor}, {"ceil", ScaleRule::ceil}}};
-  return row_named(kRules, name, "--scale-rule").rule;
-}
-
-Precision precision_named(std::string_view preset, std::string_view scale_rule) {
-  Precision precision(preset);
-  if (!scale_rule.empty()) precision.set_scale_rule(scale_rule_named(scale_rule));
-  return precision;
-}
-
 void require_context_fits(int64_t context, const TransformerConfig& model) {
   require(context >= 1 && context <= model.context, "--context must be from 1 to the model's {}, not {}",
           model.context, context);

@@ -5,7 +5,6 @@
 #include <optional>
 #include <string_view>
 
-#include "autograd/precision.h"
 #include "nn/transformer_config.h"
 #include "parallel/world.h"
 
@@ -14,10 +13,6 @@ namespace mantissa::cli {
 // Decimal only, for int64_t, uint64_t and double. The error names `flag`.
 template <class Number>
 Number parse_number(std::string_view flag, std::string_view text);
-
-ScaleRule scale_rule_named(std::string_view name);
-// An empty rule keeps the preset's.
-Precision precision_named(std::string_view preset, std::string_view scale_rule);
 
 void require_context_fits(int64_t context, const TransformerConfig& model);
 

@@ -13,15 +13,19 @@ int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // so that a file size limit is a write error with a name
   catch_save_signal();            // a scheduler may send it while the run is still starting
   std::string speaker = "mantissa";
+  int status = 1;
   try {
     const World world;
     if (world.size() > 1) speaker += fmt::format(" (rank {})", world.rank());
-    const std::vector commands{cli::train_command(),   cli::eval_command(), cli::plan_command(),
-                               cli::formats_command(), cli::cast_command(), cli::doctor_command()};
+    const std::vector commands{cli::train_command(), cli::compare_command(), cli::probe_command(),
+                               cli::eval_command(),  cli::plan_command(),    cli::formats_command(),
+                               cli::cast_command(),  cli::doctor_command()};
     if (const cli::Command* command = parse_command_line(commands, argc, argv, world.is_first()))
       command->run(world);
     require(std::fflush(stdout) == 0, "cannot write the results to standard output");
     return 0;
+  } catch (const cli::ExitStatus& answer) {
+    status = answer.code;
   } catch (const std::bad_alloc&) {
     std::fprintf(stderr, "%s: out of memory\n", speaker.c_str());
   } catch (const std::exception& error) {
@@ -29,6 +33,6 @@ int main(int argc, char** argv) {
   }
   // After a failure, the exit handlers of MPI's and NVIDIA's libraries may wait for ranks that never come.
   std::fflush(stdout);
-  stop_other_ranks();
-  std::_Exit(1);
+  stop_other_ranks(status);
+  std::_Exit(status);
 }

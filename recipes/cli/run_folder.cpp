@@ -6,13 +6,14 @@
 
 #include "core/check.h"
 #include "core/json.h"
+#include "recipes/analysis/report.h"
 
 namespace mantissa::cli {
 namespace {
 
-constexpr const char* kMetrics = "metrics.jsonl";
-constexpr const char* kSummary = "summary.json";
-constexpr const char* kConfig = "config.textproto";
+using analysis::kDivergenceFile;
+using analysis::kMetricsFile;
+using analysis::kSummaryFile;
 
 // What a kill left of files that were being replaced.
 void remove_drafts(const std::filesystem::path& folder) {
@@ -41,7 +42,7 @@ std::string RunSummary::json(int indent) const {
 void RunFolder::require_unused(const std::filesystem::path& path) {
   std::error_code absent;
   require(!exists(path, absent) || is_directory(path, absent), "--out {} is a file; name a folder", path);
-  for (const char* name : {kMetrics, kSummary, kConfig, "model", "checkpoints"}) {
+  for (const char* name : {kMetricsFile, kSummaryFile, kConfigFile, "model", "checkpoints"}) {
     require(
         !exists(path / name, absent) || (is_directory(path / name, absent) && is_empty(path / name, absent)),
         "{} already holds a run (it has {}); continue it with --resume, choose another --out, or remove it",
@@ -51,13 +52,17 @@ void RunFolder::require_unused(const std::filesystem::path& path) {
 
 void RunFolder::require_repeat(const std::filesystem::path& path, const TrainConfig& config) {
   std::error_code absent;
-  if (!exists(path / kSummary, absent) || !exists(path / kConfig, absent)) return;
-  const std::vector<std::string> changes = changes_from(path / kConfig, config);
+  if (!exists(path / kSummaryFile, absent) || !exists(path / kConfigFile, absent)) return;
+  const std::vector<std::string> changes = changes_from(path / kConfigFile, config);
   if (changes.empty()) return;
   fail(
       "{} holds a finished run with another {}, and no checkpoint; choose another --out, or replace it with "
       "--allow-changes",
       path, changes[0]);
+}
+
+std::filesystem::path RunFolder::chosen(const Communicator& ranks, const TrainConfig& config) {
+  return ranks.gather(ranks.rank() == 0 && config.out().empty() ? create_next().native() : config.out())[0];
 }
 
 std::filesystem::path RunFolder::create_next() {
@@ -73,12 +78,14 @@ std::filesystem::path RunFolder::create_next() {
 }
 
 RunFolder::RunFolder(const std::filesystem::path& path, const std::string& config, int64_t steps_done)
-    : path_(path), metrics_(path_ / kMetrics, File::Mode::append), events_(path_, steps_done) {
-  remove_path(path_ / kSummary);  // which says that the run has ended
+    : path_(path), metrics_(path_ / kMetricsFile, File::Mode::append), events_(path_, steps_done) {
+  remove_path(path_ / kSummaryFile);  // which says that the run has ended
+  remove_path(path_ / kDivergenceFile);
+  remove_path(path_ / analysis::kReportFile);
   remove_drafts(path_);
   remove_drafts(model_in(path_));
   keep_metrics_up_to(steps_done);
-  write_file(path_ / kConfig, config);
+  write_file(path_ / kConfigFile, config);
 }
 
 void RunFolder::keep_metrics_up_to(int64_t step) {
@@ -128,6 +135,25 @@ void RunFolder::log_validation(int64_t step, const Evaluation& validation) {
   events_.add(step, {{"val_loss", validation.loss}});
 }
 
+void RunFolder::log_rounding(int64_t step, const std::vector<LayerRounding>& layers) {
+  Json rows = Json::array();
+  for (const auto& [layer, operands] : layers) {
+    Json& row = rows.emplace_back(Json{{"layer", layer}});
+    for (size_t index = 0; index < operands.size(); ++index) {
+      const RoundingError& error = operands[index];
+      if (error.elements == 0) continue;
+      row[analysis::operand_key(index)] = {{"underflow", error.share(error.underflowed)},
+                                           {"clipping", error.share(error.clipped)},
+                                           {"sqnr_db", error.sqnr_db()}};
+    }
+  }
+  metrics_.append(to_text({{"step", step}, {"rounding", rows}}) + "\n");
+}
+
+void RunFolder::record_divergence(const std::string& reason) {
+  write_file(path_ / kDivergenceFile, reason + "\n");
+}
+
 void RunFolder::sync() {
   metrics_.sync();
   events_.sync();
@@ -136,7 +162,7 @@ void RunFolder::sync() {
 void RunFolder::finish(const RunSummary& summary) {
   metrics_.finish();
   events_.finish();
-  write_file(path_ / kSummary, summary.json(2));
+  write_file(path_ / kSummaryFile, summary.json(2));
 }
 
 }  // namespace mantissa::cli

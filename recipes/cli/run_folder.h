@@ -6,6 +6,8 @@
 
 namespace mantissa::cli {
 
+constexpr const char* kConfigFile = "config.textproto";
+
 struct RunSummary {
   std::string precision;
   Device device = Device::cpu;
@@ -30,8 +32,8 @@ class RunFolder {
   // Throws if starting afresh would replace a finished run by one that is trained otherwise.
   static void require_repeat(const std::filesystem::path& path, const TrainConfig& config);
 
-  // Creates the next free runs/NNN.
-  static std::filesystem::path create_next();
+  // --out, or else the next free runs/NNN, which the first rank creates. All ranks must call it.
+  static std::filesystem::path chosen(const Communicator& ranks, const TrainConfig& config);
 
   // The folder must be locked. Whatever it says of steps after `steps_done` is dropped.
   RunFolder(const std::filesystem::path& path, const std::string& config, int64_t steps_done);
@@ -44,11 +46,14 @@ class RunFolder {
   void log_step(const StepReport& report, double step_ms, double tokens_per_s);
   // Does nothing if the step has its line already.
   void log_validation(int64_t step, const Evaluation& validation);
+  void log_rounding(int64_t step, const std::vector<LayerRounding>& layers);
+  void record_divergence(const std::string& reason);
   // A checkpoint must not outlast the lines of its steps.
   void sync();
   void finish(const RunSummary& summary);
 
  private:
+  static std::filesystem::path create_next();
   void keep_metrics_up_to(int64_t step);
 
   std::filesystem::path path_;

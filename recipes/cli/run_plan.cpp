@@ -3,6 +3,7 @@
 #include "core/check.h"
 #include "core/text.h"
 #include "recipes/cli/flag_values.h"
+#include "recipes/cli/precision_choice.h"
 
 namespace mantissa::cli {
 namespace {
@@ -47,7 +48,7 @@ EngineOptions engine_options(const TrainConfig& config, Device device) {
   require(!config.has_micro_batch() || config.micro_batch() >= 1, "--micro-batch must be at least 1, not {}",
           config.micro_batch());
   EngineOptions options{
-      .precision = precision_named(config.precision(), config.scale_rule()),
+      .precision = precision_named(config.precision(), config),
       .optimizer = {.lr = cosine(config.lr(), config.steps(), {config.warmup(), config.min_lr()}),
                     .beta1 = config.beta1(),
                     .beta2 = config.beta2(),
@@ -62,7 +63,6 @@ EngineOptions engine_options(const TrainConfig& config, Device device) {
       .device = device};
   options.layout =
       layout_of(config);  // apart, since GCC 12 destroys the nested members twice if a later one throws
-  options.precision.exclude.assign(config.exclude().begin(), config.exclude().end());
   return options;
 }
 

@@ -24,6 +24,14 @@ std::string describe_duration(double seconds) {
   return fmt::format("{} h {:02} min", whole / 3600, whole / 60 % 60);
 }
 
+std::string describe_hardware(const World& world, Device device) {
+  const std::string ranks = counted(world.size(), "rank");
+  if (device == Device::cuda)
+    return fmt::format("cuda, {} on {} (sm_{})", ranks, cuda::gpu().name, cuda::gpu().capability);
+  return fmt::format("cpu, {} with {}{}", ranks, counted(thread_count(), "thread"),
+                     world.size() > 1 ? " each" : "");
+}
+
 Status::Status(const World& world) : world_(world), on_terminal_(isatty(STDERR_FILENO) != 0) {}
 
 void Status::say(const std::string& line) {
@@ -32,13 +40,8 @@ void Status::say(const std::string& line) {
 }
 
 void Status::say_hardware(Device device, std::string_view asked) {
-  if (device == Device::cuda) {
-    return say(fmt::format("device     cuda, {} on {} (sm_{})", counted(world_.size(), "rank"),
-                           cuda::gpu().name, cuda::gpu().capability));
-  }
-  say(fmt::format("device     cpu, {} with {}", counted(world_.size(), "rank"),
-                  counted(thread_count(), "thread")) +
-      (world_.size() > 1 ? " each" : ""));
+  say("device     " + describe_hardware(world_, device));
+  if (device == Device::cuda) return;
   if (lower_case(asked) == "auto")
     say("           --device auto took the CPU, since " + cuda::survey().problem);
   if (world_.idle_cores() > 0) {
@@ -57,6 +60,18 @@ void Status::show_progress(const std::string& line) {
   if (!on_terminal_ || !world_.is_first()) return say(line);
   std::fputs(fmt::format("\r{}\x1B[K", line).c_str(), stderr);
   progress_shows_ = true;
+}
+
+Batches Status::with_progress(const Batches& batches) {
+  return {
+      batches.count, [this, batches, start = Clock::now()](int64_t index) {
+        if (index > 0 && progress_is_due()) {
+          const double left =
+              seconds_since(start) * static_cast<double>(batches.count - index) / static_cast<double>(index);
+          show_progress(fmt::format("{}%  {} left", 100 * index / batches.count, describe_duration(left)));
+        }
+        return batches.at(index);
+      }};
 }
 
 void Status::clear_progress() {

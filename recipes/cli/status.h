@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/pinned.h"
+#include "parallel/batch.h"
 #include "parallel/world.h"
 
 namespace mantissa::cli {
@@ -13,6 +14,9 @@ using Clock = std::chrono::steady_clock;
 double seconds_since(Clock::time_point start);
 // "45 s", "3 min 20 s", "2 h 05 min".
 std::string describe_duration(double seconds);
+
+// "cpu, 2 ranks with 1 thread each".
+std::string describe_hardware(const World& world, Device device);
 
 // Standard error, on the first rank only. On a terminal progress rewrites one line; in a log, or through
 // `mpirun`, it is a line every few seconds.
@@ -27,6 +31,8 @@ class Status : Pinned {
 
   bool progress_is_due() const;
   void show_progress(const std::string& line);
+  // The same batches, showing how far their reader has come. This must outlive them.
+  Batches with_progress(const Batches& batches);
 
  private:
   void clear_progress();

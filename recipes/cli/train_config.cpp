@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <sstream>
 #include <tuple>
 
 #include "core/check.h"
@@ -30,6 +31,7 @@ struct FieldHelp {
 };
 
 constexpr const char* kModel = "Model";
+constexpr const char* kComparison = "Comparison";
 
 constexpr auto kHelp = std::to_array<FieldHelp>({
     {"Data", "data", "PATH...", "text, plain or gzip, or .bin token files"},
@@ -45,8 +47,8 @@ constexpr auto kHelp = std::to_array<FieldHelp>({
     {kModel, "vocab", "N", "size of the vocabulary"},
     {kModel, "tied_head", "BOOL", "share the head with the embedding (default: for GPT-2 only)"},
     {"Optimiser", "dropout", "P", "on the embeddings and each residual branch"},
-    {"Precision", "precision", "NAME", "a preset; `mantissa formats` lists them"},
-    {"Precision", "scale_rule", "RULE", "floor or ceil, for MX formats (default: the preset's)"},
+    {"Precision", "precision", "NAME", "a preset, which `mantissa formats` lists, or a recipe of --config"},
+    {"Precision", "scale_rule", "RULE", "floor, ceil or nearest, for MX formats (default: the preset's)"},
     {"Precision", "exclude", "PATTERN...", "linear layers to keep in 16 bits, such as 'blocks.0.*'"},
     {"Precision", "loss_scale", "X", "fp16's first loss scale"},
     {"Precision", "loss_scale_interval", "N", "clean steps after which the loss scale doubles"},
@@ -76,6 +78,12 @@ constexpr auto kHelp = std::to_array<FieldHelp>({
     {"Run", "save_every", "N", "save a checkpoint every N steps and at the end; 0 for only on a signal"},
     {"Run", "keep", "N", "checkpoints to keep"},
     {"Run", "out", "DIR", "where the results go (default: the next free runs/NNN)"},
+    {"Run", "report", "", "sample what rounding does, and write report.html"},
+    {kComparison, "precisions", "A,B,...",
+     "presets, or recipes of --config; compare's first is the baseline"},
+    {kComparison, "seeds", "N", "run each with the seeds 1 to N (default: 3)"},
+    {kComparison, "within", "PERCENT",
+     "judge each gap by this bound; exits with 2 if one is outside, or else 3 if one needs more seeds"},
 });
 
 const Field& field_of(const FieldHelp& row) { return *TrainConfig::descriptor()->FindFieldByName(row.field); }
@@ -107,6 +115,15 @@ void set_field(TrainConfig& config, const Field& field, const std::string& flag,
       return fields.SetBool(&config, &field, lower_case(text) == "true");
     default: return fields.SetString(&config, &field, text);
   }
+}
+
+std::vector<std::string> items_of(const std::string& flag, const std::string& list) {
+  std::vector<std::string> items;
+  std::istringstream stream(list);
+  for (std::string item; std::getline(stream >> std::ws, item, ',');)
+    items.push_back(item.erase(item.find_last_not_of(' ') + 1));
+  require(std::ranges::count(items, "") == 0, "{} has an empty name in '{}'", flag, list);
+  return items;
 }
 
 class FirstError final : public protobuf::io::ErrorCollector {
@@ -163,27 +180,45 @@ TrainConfig spelled_out(TrainConfig config) {
 
 }  // namespace
 
+Flag config_flag(std::string_view field_name, TrainConfig& given) {
+  const FieldHelp& row = *std::ranges::find(kHelp, field_name, &FieldHelp::field);
+  const Field& field = field_of(row);
+  const std::string name = flag_of(row.field);
+  if (*row.value_name == '\0') {
+    return {name,
+            Flag::Takes::nothing,
+            "",
+            row.help,
+            [&given, &field, name](const auto& /*none*/) { set_field(given, field, name, "true"); },
+            row.group};
+  }
+  const bool has_commas = std::string_view(row.value_name).find(',') != std::string_view::npos;
+  const auto receive = [&given, &field, name, has_commas](const std::vector<std::string>& values) {
+    for (const std::string& value : values) {
+      for (const std::string& item : has_commas ? items_of(name, value) : std::vector{value})
+        set_field(given, field, name, item);
+    }
+  };
+  return {
+      name,
+      field.is_repeated() ? Flag::Takes::many : Flag::Takes::one,
+      row.value_name,
+      field.has_default_value() ? fmt::format("{} (default: {})", row.help, text_of({}, field)) : row.help,
+      receive,
+      row.group};
+}
+
 std::vector<Flag> train_flags(TrainConfig& given) {
   std::vector<Flag> flags;
   for (const FieldHelp& row : kHelp) {
-    const Field& field = field_of(row);
-    const std::string name = flag_of(row.field);
-    if (*row.value_name == '\0') {
-      flags.push_back(
-          {name, Flag::Takes::nothing, "", row.help,
-           [&given, &field, name](const auto& /*none*/) { set_field(given, field, name, "true"); },
-           row.group});
-      continue;
-    }
-    flags.push_back(
-        {name, field.is_repeated() ? Flag::Takes::many : Flag::Takes::one, row.value_name,
-         field.has_default_value() ? fmt::format("{} (default: {})", row.help, text_of({}, field)) : row.help,
-         [&given, &field, name](const std::vector<std::string>& values) {
-           for (const std::string& value : values) set_field(given, field, name, value);
-         },
-         row.group});
+    if (std::string_view(row.group) != kComparison) flags.push_back(config_flag(row.field, given));
   }
   return flags;
+}
+
+Device choose_hardware(const World& world, const TrainConfig& config) {
+  return choose_hardware(world, config.device(),
+                         config.has_threads() ? std::optional(config.threads()) : std::nullopt);
 }
 
 MergedConfig::MergedConfig(const std::string& file, const TrainConfig& flags) : file_(file) {
@@ -228,13 +263,16 @@ std::vector<std::string> changes_from(const std::string& file, const TrainConfig
   std::vector<std::string> flags;
   for (const FieldHelp& row : kHelp) {
     const std::string_view group = row.group;
-    if (group == "Run" || group == "Layout" || row.field == std::string_view("steps") ||
-        row.field == std::string_view("micro_batch"))
+    if (group == "Run" || group == kComparison || group == "Layout" ||
+        row.field == std::string_view("steps") || row.field == std::string_view("micro_batch"))
       continue;
     const std::vector fields{&field_of(row)};
     if (!protobuf::util::MessageDifferencer().CompareWithFields(earlier, asked, fields, fields))
       flags.push_back(flag_of(row.field));
   }
+  if (const std::vector recipes{TrainConfig::descriptor()->FindFieldByName("recipe")};
+      !protobuf::util::MessageDifferencer().CompareWithFields(earlier, asked, recipes, recipes))
+    flags.emplace_back("recipe");
   return flags;
 }
 

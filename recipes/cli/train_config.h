@@ -11,8 +11,13 @@ namespace mantissa::cli {
 
 using proto::TrainConfig;
 
-// A flag for every field, each of which sets it in `given`.
+// The flag that sets this field of `given`.
+Flag config_flag(std::string_view field, TrainConfig& given);
+// Those of every field that `train` reads.
 std::vector<Flag> train_flags(TrainConfig& given);
+
+// Applies --device and --threads. All ranks must call it.
+Device choose_hardware(const World& world, const TrainConfig& config);
 
 class MergedConfig {
  public:

@@ -68,11 +68,14 @@ class Sizes {
         rounds_again(recipe_.input_gradient.left.format)
             ? bytes_of(recipe_.input_gradient.left) * orientations(recipe_.input_gradient.left)
             : 0;
+    const double rotated =
+        recipe_.input_gradient.rotation.size > 1 || recipe_.weight_gradient.rotation.size > 1 ? kFp32 : 0;
     const double saved = saved_by_all_blocks() + (work_.layout.recompute ? saved_by_a_block() : 0);
-    const double passing = width_ * (kFp32 + (compute_ == kFp32 ? 0 : compute_)) +
-                           std::max((hidden_ + widest_) * compute_,
-                                    widest_ * (packed + decoded(recipe_.input_gradient.left)) +
-                                        width_ * (compute_ + decoded(recipe_.weight_gradient.right)));
+    const double passing =
+        width_ * (kFp32 + (compute_ == kFp32 ? 0 : compute_)) +
+        std::max((hidden_ + widest_) * compute_,
+                 widest_ * (packed + std::max(decoded(recipe_.input_gradient.left), rotated)) +
+                     width_ * (compute_ + decoded(recipe_.weight_gradient.right)));
     const double tied = work_.model.is_tied() ? work_.head().elements() : 0;
     const double open =
         tied + block_[3].elements() * static_cast<double>(1 + GradientSums::most_in_flight_on(device_));
@@ -148,7 +151,9 @@ class Sizes {
   // Of the BF16 copy that a library's GEMM is given, if it cannot read the format.
   double decoded(const OperandSpec& operand) const {
     if (!operand.format.element.packed()) return 0;
-    if (on_gpu()) return operand.format.block_scale == BlockScale::none ? 0 : 2;
+    if (on_gpu())
+      return operand.format.block_scale == BlockScale::none || operand.format.block.columns % 128 == 0 ? 0
+                                                                                                       : 2;
     return cpu::choose_gemm_route(operand.format, operand.format, true) == cpu::GemmRoute::onednn_bf16 ? 2
                                                                                                        : 0;
   }

@@ -86,7 +86,7 @@ double on_the_wire(double bytes, double count, double size, double stride, const
 }  // namespace
 
 double GpuSheet::peak_for(const GemmSpec& gemm) const {
-  const std::array by_route{fp32, tf32, bf16, bf16, fp8, fp8, fp4};
+  const std::array by_route{fp32, tf32, bf16, bf16, fp8, fp8, fp8, fp8, fp4};
   return 1e12 * by_route.at(static_cast<size_t>(
                     cuda::choose_gemm_route(gemm.left.format, gemm.right.format, capability)));
 }

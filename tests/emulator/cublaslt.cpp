@@ -53,9 +53,14 @@ LtProblem problem_of(cublasLtMatmulDesc_t operation, Layouts... layouts) {
   return {*reinterpret_cast<LtOperation*>(operation), *reinterpret_cast<LtLayout*>(layouts)...};
 }
 
-float scale_at(const LtOperation::Side& side, int64_t outer, int64_t k, int64_t depth) {
+float scale_at(const LtOperation::Side& side, int64_t outer, int64_t k, int64_t outers, int64_t depth) {
   if (side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F)
     return side.scales != nullptr ? *static_cast<const float*>(side.scales) : 1;
+  const auto* floats = static_cast<const float*>(side.scales);
+  if (side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F) return floats[outer];
+  if (side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F) return floats[k / 128 * outers + outer];
+  if (side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F)
+    return floats[outer / 128 * mantissa::round_up(mantissa::ceil_div(depth, 128), 4) + k / 128];
   const bool mx = side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
   const int64_t size = mx ? 32 : 16;
   const int64_t tile = outer / 128 * mantissa::ceil_div(depth, 4 * size) + k / size / 4;
@@ -74,7 +79,7 @@ std::vector<double> unpack(const LtProblem& p, const LtOperation::Side& side, co
                                depth_first ? outer * layout.leading + k : k * layout.leading + outer);
     if (p.operation.compute == CUBLAS_COMPUTE_32F_FAST_TF32)
       value = std::bit_cast<float>(std::bit_cast<uint32_t>(value) >> 13 << 13);
-    values[i] = static_cast<double>(value) * scale_at(side, outer, k, depth);
+    values[i] = static_cast<double>(value) * scale_at(side, outer, k, std::ssize(values) / depth, depth);
   }
   return values;
 }

@@ -29,13 +29,27 @@ const char* unsupported_when_wide(const LtProblem& p) {
                                                                             : nullptr;
 }
 
+bool is_hoppers(int32_t mode) {
+  return mode == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F ||
+         mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F ||
+         mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+}
+
+bool go_together(int32_t a, int32_t b) {
+  constexpr int32_t kTiles = CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+  return a == kTiles || b == kTiles ? a + b - kTiles == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F : a == b;
+}
+
 const char* unsupported_when_narrow(const LtProblem& p) {
   const int capability = settings().capability;
   const int32_t mode = p.operation.a.scale_mode;
   const bool fp4 = p.a.type == CUDA_R_4F_E2M1;
-  if (capability < (mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F ? 89 : 100))
-    return "this GPU is too old for the format";
-  if (bits_in(p.a.type) != bits_in(p.b.type) || mode != p.operation.b.scale_mode)
+  if (is_hoppers(mode) ? capability != 90
+                       : capability < (mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F ? 89 : 100))
+    return "this GPU lacks the format";
+  if (is_hoppers(mode) && (p.d.rows % 4 != 0 || p.d.columns % 4 != 0))
+    return "m and n must be multiples of 4";
+  if (bits_in(p.a.type) != bits_in(p.b.type) || !go_together(mode, p.operation.b.scale_mode))
     return "the operands' kinds differ";
   if (p.a.type == CUDA_R_8F_E5M2 && p.b.type == CUDA_R_8F_E5M2) return "E5M2 cannot multiply E5M2";
   if (fp4 != (mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3))
@@ -72,6 +86,13 @@ void demand_scales(const LtOperation::Side& side, int64_t outer, int64_t depth) 
   if (side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F) {
     if (side.scales != nullptr) demand_range("scale", side.scales, sizeof(float), 16);
     return;
+  }
+  if (is_hoppers(side.scale_mode)) {
+    const int64_t blocks =
+        side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F ? 1 : ceil_div(depth, 128);
+    const bool tiles = side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    return demand_range("scales", side.scales,
+                        4 * (tiles ? ceil_div(outer, 128) * round_up(blocks, 4) : outer * blocks), 16);
   }
   const int64_t block = side.scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0 ? 32 : 16;
   demand_range("block scales", side.scales, round_up(outer, 128) * round_up(ceil_div(depth, block), 4), 16);

@@ -24,7 +24,7 @@ ModelShards& with_gradients(ModelShards& shards) {
 // An optimiser that is handed its gradients, before the loss scale.
 struct Driven {
   explicit Driven(const OptimizerOptions& options, const LossScaleOptions& scale = {1, 1, 1})
-      : optimizer(with_gradients(*shards).units, options, scale) {}
+      : lr(options.lr), optimizer(with_gradients(*shards).units, options, scale) {}
 
   kernels::StepState step(const Tensor& at_matrix, const Tensor& at_vector) {
     const float scale = optimizer.backward_seed(1).item();
@@ -34,7 +34,8 @@ struct Driven {
     }
     const Tensor squares = scalar(0);
     shards->add_gradient_squares(squares);
-    optimizer.update(++steps, {tensor_of({2}, {1, 1}), squares, zeros({1}, DType::int32)}, 1);
+    optimizer.decide({tensor_of({2}, {1, 1}), squares, zeros({1}, DType::int32)}, 1);
+    optimizer.update(lr(++steps));
     return *optimizer.state().to(Device::cpu).data<kernels::StepState>();
   }
 
@@ -46,6 +47,7 @@ struct Driven {
 
   Weights weights;
   std::shared_ptr<ModelShards> shards = ModelShards::of(weights, World(), {}, DType::bf16, 1, device());
+  Schedule lr;
   Optimizer optimizer;
   int64_t steps = 0;
 };

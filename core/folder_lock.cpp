@@ -1,0 +1,30 @@
+#include "core/folder_lock.h"
+
+#include <chrono>
+#include <thread>
+
+#include "core/check.h"
+
+namespace mantissa {
+namespace {
+
+const std::filesystem::path& created(const std::filesystem::path& folder) {
+  make_folder(folder);
+  return folder;
+}
+
+}  // namespace
+
+FolderLock::FolderLock(const std::filesystem::path& folder)
+    : file_(file_in(created(folder)), File::Mode::append) {
+  using namespace std::chrono_literals;
+  // The ranks of a job that was killed outlive its launcher by a moment.
+  for (const auto deadline = std::chrono::steady_clock::now() + 3s;
+       (state_ = file_.try_lock()) == File::Lock::busy; std::this_thread::sleep_for(20ms)) {
+    require(std::chrono::steady_clock::now() < deadline,
+            "another job is running in {}, and holds its lock; stop that job, or choose another --out",
+            folder);
+  }
+}
+
+}  // namespace mantissa

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "core/files.h"
+
+namespace mantissa {
+
+// Keeps other jobs out of a folder, which it creates. Throws if one is there.
+class FolderLock : Pinned {
+ public:
+  explicit FolderLock(const std::filesystem::path& folder);
+
+  static std::filesystem::path file_in(const std::filesystem::path& folder) { return folder / ".lock"; }
+  // False on a file system without locks.
+  bool is_held() const { return state_ == File::Lock::taken; }
+
+ private:
+  File file_;
+  File::Lock state_ = File::Lock::busy;
+};
+
+}  // namespace mantissa

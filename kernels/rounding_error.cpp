@@ -1,0 +1,84 @@
+#include "kernels/rounding_error.h"
+
+#include <algorithm>
+
+#include "core/scale_rules.h"
+#include "kernels/layout.h"
+#include "kernels/quantize.h"
+
+namespace mantissa::kernels {
+namespace {
+
+constexpr int64_t kBands = 8;
+constexpr int64_t kBandElements = 1 << 14;
+
+void add(RoundingError& error, double before, double after, double reach) {
+  if (!std::isfinite(before)) {
+    ++error.non_finite;
+    return;
+  }
+  error.signal += before * before;
+  error.noise += (after - before) * (after - before);
+  error.underflowed += before != 0 && after == 0 ? 1 : 0;
+  error.clipped += reach > 0 && std::abs(before) > reach ? 1 : 0;
+}
+
+// `first` starts a block, unless one block spans all rows.
+QuantizedTensor rows_of(QuantizedTensor matrix, int64_t first, int64_t count) {
+  const int64_t height = matrix.block().rows;
+  if (matrix.block_scales.defined())
+    matrix.block_scales = matrix.block_scales.slice(first / height, ceil_div(count, height));
+  matrix.codes = matrix.codes.slice(first, count);
+  matrix.rows = count;
+  return matrix;
+}
+
+Tensor columns_as_rows(const Tensor& matrix, int64_t first, int64_t count) {
+  const Tensor columns = Tensor::empty({matrix.rows(), count}, matrix.dtype(), matrix.device());
+  copy_along(1, count, matrix, first, columns, 0);
+  return transpose(columns, 0, 1);
+}
+
+}  // namespace
+
+RoundingError measure_rounding(const Tensor& original, const QuantizedTensor& rounded) {
+  const QuantSpec& spec = rounded.spec;
+  // A scale that is no power of two is itself rounded, and may leave the largest value just outside.
+  const bool exact_scales = spec.block_scale != BlockScale::fp32 && spec.tensor_scale == TensorScale::none;
+  const double reach = double{full_scale(spec.element)} *
+                       (rounded.tensor_scale.defined() ? rounded.tensor_scale.item() : 1) *
+                       (exact_scales ? 1 : 1 + 1e-6);
+  const std::vector<float> before = original.to_floats();
+  const std::vector<float> after = dequantize(rounded).to_floats();
+  const Tensor scales = rounded.block_scales.defined() ? rounded.block_scales.to(Device::cpu) : Tensor();
+  const BlockShape block = scales.defined() ? rounded.block() : BlockShape{1, rounded.columns};
+  RoundingError error{.elements = original.elements()};
+  for (int64_t row = 0; row < rounded.rows; ++row) {
+    int64_t index = scales.defined() ? row / block.rows * scales.columns() : 0;
+    for (int64_t first = 0; first < rounded.columns; first += block.columns, ++index) {
+      const double scale = scales.defined() ? read_block_scale(spec.block_scale, scales.data(), index) : 1;
+      const int64_t end = row * rounded.columns + std::min(first + block.columns, rounded.columns);
+      for (int64_t i = row * rounded.columns + first; i < end; ++i)
+        add(error, before[i], after[i], reach * scale);
+    }
+  }
+  return error;
+}
+
+RoundingError sample_rounding(const Tensor& original, const QuantizedTensor& rounded, bool transposed) {
+  const int64_t height =
+      round_up(ceil_div(kBandElements, rounded.columns), std::max<int64_t>(rounded.spec.block.rows, 1));
+  const int64_t stride = height * ceil_div(ceil_div(rounded.rows, height), kBands);
+  RoundingError error;
+  for (int64_t first = 0; first < rounded.rows; first += stride) {
+    const int64_t count = std::min(height, rounded.rows - first);
+    const Tensor band =
+        transposed ? columns_as_rows(original.matrix(), first, count) : original.matrix().slice(first, count);
+    error += measure_rounding(band, rows_of(rounded, first, count));
+    if (rounded.spec.element == element_of(original.dtype()))
+      error.underflowed += std::ranges::count(band.to_floats(), 0.0F);
+  }
+  return error;
+}
+
+}  // namespace mantissa::kernels

@@ -1,0 +1,63 @@
+#pragma once
+
+// Plots as SVG that needs neither scripts nor a style sheet.
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace mantissa::analysis {
+
+// For text and attribute values, in HTML and SVG.
+std::string escaped(std::string_view text);
+
+struct Point {
+  double x, y;
+};
+
+struct Axis {
+  std::string label;
+  double low = 0, high = 1;
+  // If there are any, they stand at 0, 1 and so on, instead of numbers.
+  std::vector<std::string> names{};
+
+  // One that holds all the finite values, with some room.
+  static Axis around(std::string label, const std::vector<double>& values);
+};
+
+struct Pen {
+  std::string_view colour = "#000";
+  std::string_view dashes = "none";
+  double width = 1.5;
+
+  // Told apart by colour-blind readers; after eight, dashes set in.
+  static Pen number(size_t index);
+  // A short stroke, for a legend.
+  std::string sample() const;
+};
+
+// Points that are not finite are left out, and whatever lies outside the axes is cut off.
+class Chart {
+ public:
+  Chart(int width, int height, Axis x, Axis y);
+
+  void line(const std::vector<Point>& points, const Pen& pen);
+  void dots(const std::vector<Point>& points, const Pen& pen, double radius);
+  void band(const std::vector<Point>& lower, const std::vector<Point>& upper, const Pen& pen);
+  // Across the whole plot.
+  void rule_at_x(double x, const Pen& pen) { line({{x, y_.low}, {x, y_.high}}, pen); }
+  void rule_at_y(double y, const Pen& pen) { line({{x_.low, y}, {x_.high, y}}, pen); }
+
+  std::string svg(std::string_view title) const;
+
+ private:
+  Point place(Point point) const;
+  std::string coordinates(const std::vector<Point>& points) const;
+  std::string axes() const;
+
+  int width_, height_, left_;
+  Axis x_, y_;
+  std::string marks_;
+};
+
+}  // namespace mantissa::analysis

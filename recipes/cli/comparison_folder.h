@@ -1,0 +1,27 @@
+#pragma once
+
+#include "core/folder_lock.h"
+#include "parallel/checkpoints.h"
+
+namespace mantissa::cli {
+
+struct ComparisonSettings {
+  std::vector<std::pair<std::string, RunSettings>> precisions;  // the baseline first
+  int64_t seeds;
+};
+
+// Holds a folder for each precision, with one for each seed in it. Only the first rank has one.
+class ComparisonFolder : Pinned {
+ public:
+  // Throws if it holds anything else than these runs, or the same with fewer seeds or precisions.
+  ComparisonFolder(const std::filesystem::path& path, const ComparisonSettings& settings,
+                   const std::string& config);
+
+  static std::filesystem::path run_in(const std::filesystem::path& folder, const std::string& precision,
+                                      int64_t seed);
+
+ private:
+  FolderLock lock_;
+};
+
+}  // namespace mantissa::cli

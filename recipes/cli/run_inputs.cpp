@@ -1,0 +1,90 @@
+#include "recipes/cli/run_inputs.h"
+
+#include "core/check.h"
+#include "core/device_runtime.h"
+#include "core/text.h"
+#include "kernels/threads.h"
+#include "parallel/checkpoint/progress.h"
+#include "recipes/cli/status.h"
+#include "recipes/estimates/memory.h"
+
+namespace mantissa::cli {
+namespace {
+
+// Names, plans and tape entries, which count for a model that is very deep and narrow.
+constexpr double kBookkeepingPerLayer = 16 << 10;
+
+RunPlan plan_that_fits(const TrainConfig& config, const World& world, Device device) {
+  RunPlan plan(config, world.size(), device);
+  const estimates::Memory needed = estimates::training_memory(plan.workload(), device, thread_count());
+  const double on_host =
+      device == Device::cpu ? kBookkeepingPerLayer * static_cast<double>(plan.model.layers) : 0;
+  require_memory(
+      device, needed.total() + on_host, world.communicator().ranks_on_node(), "training",
+      fmt::format(
+          "weights and optimiser take {} (see --shard, --width, --layers and --vocab), and the batch and "
+          "activations {} (see --recompute, --batch, --micro-batch and --context); `mantissa plan` finds a "
+          "layout that fits",
+          describe_bytes(needed.total() + on_host - needed.activations), describe_bytes(needed.activations)));
+  return plan;
+}
+
+}  // namespace
+
+RunInputs::RunInputs(const TrainConfig& config, const World& world, Device device)
+    : plan(plan_that_fits(config, world, device)),
+      config_(config),
+      world_(world),
+      device_(device),
+      data_(open_data()),
+      training(data_.training, plan.windows),
+      validation(consecutive_windows(data_.validation, plan.windows, config.eval_tokens())) {}
+
+RunInputs::Data RunInputs::open_data() const {
+  const CorpusOptions options{plan.model.vocab, !plan.folder || !plan.folder->has_tokenizer()};
+  const Corpus all({config_.data().begin(), config_.data().end()}, options);
+  if (config_.val_data().empty()) return {all.training_part(), all.validation_part()};
+  return {all, Corpus({config_.val_data().begin(), config_.val_data().end()}, options)};
+}
+
+RunSettings RunInputs::all_settings() const {
+  RunSettings all = with_engine_settings(settings(), plan.engine);
+  all.insert(all.end(), {{"--steps", std::to_string(config_.steps())},
+                         {"--val-data", data_.validation.fingerprint()},
+                         {"--eval-tokens", std::to_string(config_.eval_tokens())},
+                         {"--init", config_.has_init() ? std::filesystem::canonical(config_.init()).native()
+                                                       : "not given"},
+                         {"--loss-scale", fmt::format("{}", config_.loss_scale())},
+                         {"--max-skips", std::to_string(config_.max_skips())},
+                         {"--gradient-wire", std::string(name_of(plan.engine.layout.gradient_wire))}});
+  return all;
+}
+
+std::string RunInputs::describe_model() const {
+  return fmt::format("{}, {}, width {}, context {}; {} parameters", name_of(plan.model.arch),
+                     counted(plan.model.layers, "layer"), plan.model.width, plan.windows.context,
+                     with_commas(std::llround(plan.model.parameter_count())));
+}
+
+std::string RunInputs::describe_data() const {
+  return fmt::format("{} {} to train on, {} held out", with_commas(data_.training.size()),
+                     data_.training.units(), with_commas(data_.validation.size()));
+}
+
+std::vector<std::pair<std::string, std::string>> RunInputs::describe() const {
+  std::string files;
+  for (int index = 0; index < std::min(config_.data_size(), 3); ++index)
+    files += (index > 0 ? ", " : "") + std::filesystem::path(config_.data(index)).filename().native();
+  if (config_.data_size() > 3) files += fmt::format(" and {} more", config_.data_size() - 3);
+  return {{"Model", describe_model()},
+          {"Data", files + ": " + describe_data()},
+          {"Training",
+           fmt::format("{} of {}; AdamW with β {} and {}, weight decay {}, clipping at {}; a rate of {} "
+                       "after {} of warm-up, then a cosine to {}",
+                       counted(config_.steps(), "step"), counted(config_.batch(), "sequence"),
+                       config_.beta1(), config_.beta2(), config_.weight_decay(), config_.clip(), config_.lr(),
+                       counted(config_.warmup(), "step"), std::min(config_.min_lr(), config_.lr()))},
+          {"Machine", describe_hardware(world_, device_) + "; Mantissa " MANTISSA_VERSION}};
+}
+
+}  // namespace mantissa::cli
