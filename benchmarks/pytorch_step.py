@@ -67,16 +67,37 @@ def spread(model: Gpt, wrapper: str) -> nn.Module:
     return model
 
 
+def emulate(model: Gpt, format_name: str) -> None:
+    """Gives the blocks' linear layers torchao's rounding, with FP32 products."""
+    if format_name == "fp8":
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        convert_to_float8_training(model.body, config=Float8LinearConfig(emulate=True))
+        return
+    from torchao.prototype.moe_training import mxfp8_linear as mx
+
+    # Its MXFP8Linear insists on a CUDA kernel in backward, so this asks its autograd function for the plain ones.
+    settings = [*[torch.float8_e4m3fn] * 3, 32, mx.KernelPreference.EMULATED]
+    settings += [mx.MXFP8Dim0CastKernelChoice.TORCH, mx.MXFP8Dim1CastKernelChoice.TORCH]
+    settings += [mx.ScaleCalculationMode.RCEIL, False]
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.forward = lambda x, own=layer: mx.mx_mm.apply(x, own.weight, *settings) + own.bias
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     for name in ("layers", "heads", "width", "context", "batch", "steps", "threads"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--wrapper", choices=["ddp", "fsdp"])
+    parser.add_argument("--emulate", choices=["fp8", "mxfp8"])
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     text = torch.frombuffer(bytearray(args.data.read_bytes()), dtype=torch.uint8)
     gpt = Gpt(args.layers, args.heads, args.width, args.context)
+    if args.emulate:
+        emulate(gpt, args.emulate)
     model = spread(gpt, args.wrapper) if args.wrapper else gpt
     share = args.batch // int(os.environ.get("WORLD_SIZE", 1))
     optimizer = adamw(model)

@@ -16,6 +16,7 @@ namespace {
 
 using kernels::Binary;
 
+constexpr int64_t kLongestStretch = 64;
 constexpr double kNegligibleShift = 5e-4;  // of the loss
 
 Tensor combined(Binary op, const Tensor& a, const Tensor& b) {
@@ -121,7 +122,7 @@ class Prober final : public LayerWatch {
         add(layer.products[gemm], agreement_of(rounded[gemm], exact[gemm]));
       const Tensor first_order =
           combined(Binary::multiply, combined(Binary::subtract, rounded[0], exact[0]), gradient);
-      layer.loss_shift += share_ * squares_of(kernels::sum(first_order, 1)) * terms() / 2;
+      layer.loss_shift += share_ * squares_of(kernels::sum(in_stretches(first_order), 1)) * terms() / 2;
     }
   }
 
@@ -133,6 +134,14 @@ class Prober final : public LayerWatch {
   }
 
   Pass pass() const { return {.step = index_, .samples = batch_.samples()}; }
+  // The errors of neighbouring tokens come from the same weights, and partly cancel in attention, so they are
+  // summed before they are squared. Whole samples would be exact, but too few.
+  Tensor in_stretches(const Tensor& rows) const {
+    int64_t length = kLongestStretch;
+    while (rows.rows() % length != 0 || (rows.rows() / batch_.samples()) % length != 0) --length;
+    return rows.reshape({rows.rows() / length, length * rows.columns()});
+  }
+
   double terms() const { return static_cast<double>(std::max(batch_.targets.elements(), batch_.samples())); }
 
   // Leaves the mean loss's gradients, times the scale, in the parameters.

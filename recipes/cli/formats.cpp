@@ -8,7 +8,7 @@
 #include "core/codec.h"
 #include "core/json.h"
 #include "core/named_table.h"
-#include "recipes/cli/command.h"
+#include "recipes/cli/precision_choice.h"
 
 namespace mantissa::cli {
 namespace {
@@ -62,43 +62,72 @@ void print_formats(std::span<const NamedFormat> formats) {
   }
 }
 
-struct Operand {
-  const char* gemm;
-  const char* tensor;
-  OperandSpec spec;
-};
-
-std::array<Operand, 6> operands_of(const Recipe& recipe) {
-  return {{{"forward", "input", recipe.forward.left},
-           {"forward", "weight", recipe.forward.right},
-           {"input_gradient", "gradient", recipe.input_gradient.left},
-           {"input_gradient", "weight", recipe.input_gradient.right},
-           {"weight_gradient", "gradient", recipe.weight_gradient.left},
-           {"weight_gradient", "input", recipe.weight_gradient.right}}};
+std::array<OperandSpec, kOperandNames.size()> operands_of(const Recipe& recipe) {
+  const auto [forward, input_gradient, weight_gradient] = recipe.gemms();
+  return {forward.left,         forward.right,        input_gradient.left,
+          input_gradient.right, weight_gradient.left, weight_gradient.right};
 }
 
 const char* rounding_of(const OperandSpec& operand) {
   return operand.rounding == Rounding::stochastic ? "stochastic" : "nearest";
 }
 
-Json to_json(const Precision& precision) {
-  Json json{{"name", precision.name},
-            {"compute", name_of(precision.compute)},
-            {"fallback", describe(precision.fallback)},
-            {"loss_scaling", precision.loss_scaling}};
-  for (const auto& [gemm, tensor, spec] : operands_of(precision.recipe)) {
-    json[gemm][tensor] = {{"layout", describe(spec.format)}, {"rounding", rounding_of(spec)}};
+Json to_json(const Recipe& recipe) {
+  Json json;
+  for (size_t index = 0; const OperandSpec& spec : operands_of(recipe)) {
+    Json& gemm = json[std::string(kGemmNames[index / 2])];
+    const Rotation rotation = recipe.gemms()[index / 2].rotation;
+    gemm.update({{"rotation", rotation.size}, {"fresh_signs", rotation.fresh_signs}});
+    gemm[std::string(kOperandNames[index++])] = {{"layout", describe(spec.format)},
+                                                 {"rounding", rounding_of(spec)}};
   }
   return json;
 }
 
-void print_preset(const Precision& precision) {
-  fmt::print("preset {}: activations in {}, other GEMMs in {}, master weights in fp32{}\n\n", precision.name,
-             precision.compute, describe(precision.fallback),
-             precision.loss_scaling ? ", dynamic loss scaling" : "");
+Json to_json(const Precision& precision) {
+  Json json = to_json(precision.recipe);
+  json.update({{"name", precision.name},
+               {"compute", name_of(precision.compute)},
+               {"fallback", describe(precision.fallback)},
+               {"fallback_tail", precision.fallback_tail},
+               {"loss_scaling", precision.loss_scaling},
+               {"masters", precision.masters},
+               {"pull", {{"strength", precision.pull.strength}, {"start", precision.pull.start}}},
+               {"overrides", Json::array()}});
+  for (const Override& change : precision.overrides)
+    json["overrides"]
+        .emplace_back(to_json(change.recipe))
+        .update({{"layers", change.layers}, {"from_step", change.from_step}});
+  return json;
+}
+
+void print_recipe(const Recipe& recipe) {
   fmt::print("{:<17}{:<10}{:<12}{}\n", "GEMM", "operand", "rounding", "format");
-  for (const auto& [gemm, tensor, spec] : operands_of(precision.recipe)) {
-    fmt::print("{:<17}{:<10}{:<12}{}\n", gemm, tensor, rounding_of(spec), describe(spec.format));
+  for (size_t index = 0; const OperandSpec& spec : operands_of(recipe)) {
+    const auto [size, fresh] = recipe.gemms()[index / 2].rotation;
+    fmt::print("{:<17}{:<10}{:<12}{}{}\n", kGemmNames[index / 2], kOperandNames[index], rounding_of(spec),
+               describe(spec.format),
+               size > 1 ? fmt::format("; rotated by {} with {} signs", size, fresh ? "fresh" : "fixed") : "");
+    ++index;
+  }
+}
+
+void print_preset(const Precision& precision) {
+  fmt::print("preset {}: activations in {}, other GEMMs in {}, {}{}\n", precision.name, precision.compute,
+             describe(precision.fallback), precision.masters ? "master weights in fp32" : "no master weights",
+             precision.loss_scaling ? ", dynamic loss scaling" : "");
+  if (precision.fallback_tail > 0)
+    fmt::print("the last {:g}% of the linear layers stay in {}\n", 100 * precision.fallback_tail,
+               describe(precision.fallback));
+  if (precision.pull.strength > 0)
+    fmt::print("after {:g}% of the steps, masters are pulled to their rounded values with strength {:g}\n",
+               100 * precision.pull.start, precision.pull.strength);
+  fmt::print("\n");
+  print_recipe(precision.recipe);
+  for (const Override& change : precision.overrides) {
+    fmt::print("\nfrom step {}, in {}{}:\n", change.from_step, change.layers.empty() ? "all layers" : "",
+               fmt::join(change.layers, " "));
+    print_recipe(change.recipe);
   }
 }
 
@@ -106,26 +135,27 @@ void print_presets(const std::vector<Precision>& presets) {
   const auto element = [](const OperandSpec& operand) {
     return describe({.element = operand.format.element});
   };
-  fmt::print("{:<14}{:<8}{:<8}{:<10}{}\n", "preset", "input", "weight", "gradient", "scaling");
+  fmt::print("{:<18}{:<8}{:<8}{:<10}{}\n", "preset", "input", "weight", "gradient", "scaling");
   for (const Precision& preset : presets) {
     const std::string layout = describe(preset.recipe.forward.right.format);
     const size_t comma = layout.find(", ");
     const std::string scaling = comma != std::string::npos ? layout.substr(comma + 2)
                                 : preset.loss_scaling      ? "dynamic loss scale"
                                                            : "none";
-    fmt::print("{:<14}{:<8}{:<8}{:<10}{}\n", preset.name, element(preset.recipe.forward.left),
+    fmt::print("{:<17} {:<8}{:<8}{:<10}{}\n", preset.name, element(preset.recipe.forward.left),
                element(preset.recipe.forward.right), element(preset.recipe.input_gradient.left), scaling);
   }
 }
 
 struct Arguments {
   std::string name;
+  std::string config_file;
   bool json = false;
 };
 
 void show(const Arguments& arguments) {
   const auto wanted = [&](std::string_view name) {
-    return arguments.name.empty() || lower_case(arguments.name) == name;
+    return arguments.name.empty() || lower_case(arguments.name) == lower_case(name);
   };
   std::vector<NamedFormat> formats;
   std::vector<Precision> presets;
@@ -134,6 +164,9 @@ void show(const Arguments& arguments) {
   }
   for (const std::string_view name : Precision::presets()) {
     if (wanted(name)) presets.emplace_back(name);
+  }
+  for (const Precision& own : recipes_in(MergedConfig(arguments.config_file, {}).config())) {
+    if (wanted(own.name)) presets.push_back(own);
   }
   require(!formats.empty() || !presets.empty(),
           "unknown format or preset '{}'; the known formats are {}, and the presets {}", arguments.name,
@@ -153,14 +186,16 @@ void show(const Arguments& arguments) {
 
 Command formats_command() {
   const auto arguments = std::make_shared<Arguments>();
-  return {"formats",
-          "List the number formats and the presets",
-          "mantissa formats mxfp4-mxfp6",
-          {flag("name", "NAME", "one format, or one preset with each operand of each GEMM", arguments->name),
-           flag("--json", "print JSON", arguments->json)},
-          [arguments](const World& world) {
-            if (world.is_first()) show(*arguments);
-          }};
+  return {
+      "formats",
+      "List the number formats and the presets",
+      "mantissa formats mxfp4-mxfp6",
+      {flag("name", "NAME", "one format, or one preset with each operand of each GEMM", arguments->name),
+       flag("--config", "FILE", "a training config, whose recipes count as presets", arguments->config_file),
+       flag("--json", "print JSON", arguments->json)},
+      [arguments](const World& world) {
+        if (world.is_first()) show(*arguments);
+      }};
 }
 
 }  // namespace mantissa::cli

@@ -1,6 +1,7 @@
 #include <map>
 
 #include <array>
+#include <cmath>
 #include "autograd/ops.h"
 #include "autograd/pass.h"
 #include "autograd/precision_plan.h"
@@ -15,19 +16,32 @@ namespace {
 // What each preset promises, written out apart from its table.
 struct Promise {
   std::string storage, input, weight, gradient;
-  bool ceil = false;
+  std::string rule = "floor";
+  int64_t width = 0, weight_height = 1;  // of the blocks, where they are not the formats' own
+  int forward_rotation = 1;
+  bool noisy_backward = false;
 };
 
+constexpr std::string_view kTransformerEngineSigns = "+++-+------+-+--";
+
 Promise promise_of(std::string_view preset) {
+  const std::string e4m3 = "mxfp8-e4m3";
   const std::map<std::string_view, Promise> promises{
       {"fp32", {"fp32", "fp32", "fp32", "fp32"}},
       {"tf32", {"fp32", "tf32", "tf32", "tf32"}},
       {"bf16", {"bf16", "bf16", "bf16", "bf16"}},
       {"fp16", {"fp16", "fp16", "fp16", "fp16"}},
       {"fp8-delayed", {"bf16", "fp8", "fp8", "fp8-e5m2"}},
-      {"mxfp8", {"bf16", "mxfp8-e4m3", "mxfp8-e4m3", "mxfp8-e4m3", true}},
+      {"fp8-current", {"bf16", "fp8", "fp8", "fp8-e5m2"}},
+      {"fp8-rowwise", {"bf16", e4m3, e4m3, e4m3, "ceil", 1 << 20}},
+      {"fp8-block", {"bf16", e4m3, e4m3, e4m3, "ceil", 128, 128}},
+      {"mxfp8", {"bf16", e4m3, e4m3, e4m3, "ceil"}},
+      {"mxint8", {"bf16", "mxint8", "mxint8", "mxint8"}},
       {"mxfp6", {"bf16", "mxfp6-e3m2", "mxfp6-e3m2", "mxfp6-e3m2"}},
-      {"mxfp4-mxfp6", {"bf16", "mxfp6-e3m2", "mxfp4", "mxfp6-e3m2"}}};
+      {"mxfp4-mxfp6", {"bf16", "mxfp6-e3m2", "mxfp4", "mxfp6-e3m2"}},
+      {"mxfp4-mxfp6-plus", {"bf16", "mxfp6-e2m3", "mxfp4", "mxfp6-e2m3", "nearest"}},
+      {"mxfp4", {"bf16", "mxfp4", "mxfp4", "mxfp4", "nearest", 32, 1, 32, true}},
+      {"nvfp4", {"bf16", "nvfp4", "nvfp4", "nvfp4", "floor", 16, 16, 1, true}}};
   return promises.at(preset);
 }
 
@@ -64,17 +78,24 @@ void expect_three_gemms(PlannedLayer& planned, const Tensor& x, const Tensor& gr
                         std::array<double, 2> maxima = {}) {
   const Promise promise = promise_of(planned.plan.precision().name);
   const auto input = [&](const Matrix& m) {
-    return reference_cast(m, promise.input, {promise.ceil, maxima[0]});
+    return reference_cast(m, promise.input, {promise.rule, maxima[0], 1, promise.width});
   };
-  const auto weight = [&](const Matrix& m) { return reference_cast(m, promise.weight, {promise.ceil}); };
+  const auto weight = [&](const Matrix& m) {
+    return reference_cast(m, promise.weight, {promise.rule, 0, promise.weight_height, promise.width});
+  };
   const auto upstream = [&](const Matrix& m) {
-    return reference_cast(m, promise.gradient, {promise.ceil, maxima[1]});
+    return reference_cast(m, promise.gradient, {promise.rule, maxima[1], 1, promise.width});
   };
   const Matrix w = reference_cast(Matrix::of(planned.layer.weight.value()), promise.storage);
   const auto [out, at_input, at_weight] = planned.run(x, gradient);
   EXPECT_EQ(name_of(out.dtype()), promise.storage);
-  EXPECT_TRUE(close(out, dot_rows(input(Matrix::of(x)), weight(w)).values,
+  const auto rotated = [&](const Matrix& m) {
+    return reference_rotation(m, promise.forward_rotation,
+                              promise.forward_rotation > 1 ? kTransformerEngineSigns : "+");
+  };
+  EXPECT_TRUE(close(out, dot_rows(input(rotated(Matrix::of(x))), weight(rotated(w))).values,
                     gemm_tolerance(out.dtype(), promise.input)));
+  if (promise.noisy_backward) return;
   EXPECT_TRUE(close(at_input, dot_rows(upstream(Matrix::of(gradient)), weight(w.transposed())).values,
                     gemm_tolerance(x.dtype(), promise.input)));
   EXPECT_TRUE(
@@ -90,13 +111,86 @@ INSTANTIATE_TEST_SUITE_P(Every, Preset, testing::ValuesIn(Precision::presets()),
 
 TEST_P(Preset, RoundsTheOperandsOfAllThreeGemms) {
   const Precision precision(GetParam());
-  PlannedLayer planned(precision, 712, 896);
+  PlannedLayer planned(precision, 712, on_cuda() ? 168 : 896);  // the emulator is slow
+  const int64_t outputs = planned.layer.weight.shape()[0];
   for (const int64_t rows : {1, 7, 33}) {
     SCOPED_TRACE(rows);
     // An FP32 input gets an FP32 gradient, which shows that GEMM without the last rounding.
     const DType input_dtype = rows == 7 ? DType::fp32 : precision.compute;
     expect_three_gemms(planned, random_tensor({rows, 712}, 1, input_dtype),
-                       random_tensor({rows, 896}, 2, precision.compute));
+                       random_tensor({rows, outputs}, 2, precision.compute));
+  }
+}
+
+double distance(const Doubles& a, const Doubles& b) {
+  double difference = 0;
+  double length = 0;
+  for (size_t i = 0; i < a.size(); ++i) {
+    difference += (a[i] - b[i]) * (a[i] - b[i]);
+    length += b[i] * b[i];
+  }
+  return std::sqrt(difference / length);
+}
+
+// Both gradients of one step, and their means over many.
+struct Draws {
+  static constexpr int kSteps = 64;
+
+  Draws(PlannedLayer& planned, const Tensor& x, const Tensor& gradient) {
+    for (int step = 0; step < kSteps; ++step) {
+      const auto results = planned.run(x, gradient, {.step = step});
+      for (const int which : {0, 1}) {
+        single[which] = doubles(results[1 + which]);
+        mean[which].resize(single[which].size());
+        for (size_t i = 0; i < mean[which].size(); ++i) mean[which][i] += single[which][i] / kSteps;
+      }
+    }
+  }
+
+  // Unbiased noise shrinks by the root of the steps.
+  void expect_noise_around(int which, const Matrix& expected) const {
+    const double error = distance(single[which], expected.values);
+    EXPECT_GT(error, 0.1);
+    EXPECT_NEAR(distance(mean[which], expected.values), error / 8, error / 40);
+  }
+
+  std::array<Doubles, 2> single, mean;
+};
+
+TEST(FourBitBackward, Mxfp4IsUnbiased) {
+  PlannedLayer planned(Precision("mxfp4"), 24, 40);
+  const Tensor x = random_tensor({37, 24}, 1);
+  const Tensor gradient = random_tensor({37, 40}, 2, DType::bf16);
+  const Draws draws(planned, x, gradient);
+  draws.expect_noise_around(
+      0, dot_rows(Matrix::of(gradient), Matrix::of(planned.layer.weight.value()).transposed()));
+  draws.expect_noise_around(1, dot_rows(Matrix::of(gradient).transposed(), Matrix::of(x).transposed()));
+}
+
+TEST(FourBitBackward, Nvfp4HasNoiseOnlyInTheGradientAndRotatesOnlyTheLastGemm) {
+  PlannedLayer planned(Precision("nvfp4"), 24, 40);
+  const Tensor x = random_tensor({37, 24}, 1);
+  const Tensor gradient = random_tensor({37, 40}, 2, DType::bf16);
+  const Draws draws(planned, x, gradient);
+  const Matrix w = reference_cast(Matrix::of(planned.layer.weight.value()), "bf16");
+  const auto rotated = [](const Tensor& t) {
+    return reference_rotation(Matrix::of(t).transposed(), 16, kTransformerEngineSigns);
+  };
+  draws.expect_noise_around(
+      0, dot_rows(Matrix::of(gradient), reference_cast(w, "nvfp4", {.height = 16}).transposed()));
+  draws.expect_noise_around(1, dot_rows(rotated(gradient), reference_cast(rotated(x), "nvfp4")));
+}
+
+TEST(Recipes, ARotationCancelsInEveryProduct) {
+  Precision rotated("fp32");
+  for (GemmSpec* gemm : rotated.recipe.gemms()) gemm->rotation = {16, true};
+  const Tensor x = random_tensor({35, 50}, 1);
+  const Tensor gradient = random_tensor({35, 20}, 2);
+  const auto expected = PlannedLayer(Precision("fp32"), 50, 20).run(x, gradient);
+  const auto found = PlannedLayer(rotated, 50, 20).run(x, gradient);
+  for (size_t gemm = 0; gemm < found.size(); ++gemm) {
+    EXPECT_TRUE(close(found[gemm], doubles(expected[gemm]), 1e-5));
+    EXPECT_FALSE(same_bits(found[gemm], expected[gemm]));
   }
 }
 

@@ -1,6 +1,7 @@
 // The two backends side by side.
 #include <cmath>
 
+#include "autograd/precision.h"
 #include "core/gpu.h"
 #include "kernels/attention.h"
 #include "kernels/cuda/cudnn_graph.h"
@@ -97,6 +98,15 @@ TEST(Routes, GemmsAreNativeWhereTheGpuHasTheFormat) {
   EXPECT_EQ(path("mxfp8-e4m3"), capability >= 100 ? "MXFP8 on cuBLASLt (tensor cores)" : decoded);
   EXPECT_EQ(path("nvfp4"), capability >= 100 ? "NVFP4 on cuBLASLt (tensor cores)" : decoded);
   EXPECT_EQ(path("mxfp6-e3m2"), decoded);
+  const auto forward = [](const char* preset) {
+    const GemmSpec gemm = Precision(preset).recipe.forward;
+    return kernels::gemm_path(gemm.left.format, gemm.right.format, Device::cuda);
+  };
+  EXPECT_EQ(forward("nvfp4"), path("nvfp4"));
+  EXPECT_EQ(forward("fp8-rowwise"),
+            capability == 90 ? "FP8 with row scales on cuBLASLt (tensor cores)" : path("mxfp8-e4m3"));
+  EXPECT_EQ(forward("fp8-block"),
+            capability == 90 ? "FP8 with block scales on cuBLASLt (tensor cores)" : path("mxfp8-e4m3"));
 }
 
 }  // namespace

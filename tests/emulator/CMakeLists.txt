@@ -31,5 +31,5 @@ mantissa_register(mantissa_emulated_tests PREFIX Emulated. LABEL cuda-emulated F
   SETTING MANTISSA_CUDA_NO_CACHE=1)
 foreach(capability 80 100)
   mantissa_register(mantissa_emulated_tests PREFIX Emulated.sm_${capability}. LABEL cuda-emulated
-    FILTER On/Gemm.*:Every/Preset.*:Routes.* SETTING EMULATED_SM=${capability})
+    FILTER On/Gemm.*:Every/Preset.*:FourBit*:Routes.* SETTING EMULATED_SM=${capability})
 endforeach()

@@ -60,10 +60,11 @@ TEST_P(Quantize, EveryValueAndMidpointOfEveryElementMatchesTheReference) {
 TEST_P(Quantize, EveryFormatMatchesTheReferenceInBothOrientations) {
   for (auto [name, spec] : known_formats()) {
     for (const Shape& shape : {Shape{1, 1}, Shape{7, 33}, Shape{70, 300}}) {
-      for (const bool ceil : {false, true}) {
-        spec.scale_rule = ceil ? ScaleRule::ceil : ScaleRule::floor;
-        const Tensor x = varied(shape, ceil ? DType::bf16 : DType::fp32);
-        const Matrix expected = reference_cast(Matrix::of(x), std::string(name), {.ceil = ceil});
+      for (const std::string rule : {"floor", "ceil", "nearest"}) {
+        if (rule == "nearest" && spec.block_scale != BlockScale::e8m0) continue;
+        spec.scale_rule = scale_rule_named(rule);
+        const Tensor x = varied(shape, rule == "floor" ? DType::fp32 : DType::bf16);
+        const Matrix expected = reference_cast(Matrix::of(x), std::string(name), {rule});
         EXPECT_TRUE(close(dequantize(quantize(x, spec)), expected.values, 0))
             << name << " " << to_string(shape);
         EXPECT_TRUE(close(dequantize(quantize(kernels::transpose(x, 0, 1), spec.transposed())),
@@ -86,6 +87,31 @@ TEST_P(Quantize, FloorClipsWhereCeilDoesNot) {
   EXPECT_EQ(dequantize(quantize(row_of({957}), spec)).item(), 896);
   spec.scale_rule = ScaleRule::ceil;
   EXPECT_EQ(dequantize(quantize(row_of({957}), spec)).item(), 960);
+}
+
+TEST_P(Quantize, NearestClipsOnlyWhereThatIsTheSmallerError) {
+  QuantSpec spec = format_named("mxfp4");
+  spec.scale_rule = ScaleRule::nearest;
+  EXPECT_EQ(doubles(dequantize(quantize(row_of({6.9F, 0.5F}), spec))), (Doubles{6, 0.5}));
+  EXPECT_EQ(doubles(dequantize(quantize(row_of({7.1F, 0.5F}), spec))), (Doubles{8, 0}));
+}
+
+TEST_P(Quantize, BlocksOfAnyShapeMatchTheReferenceInBothOrientations) {
+  const Tensor x = varied({150, 270}, DType::bf16);
+  for (const BlockShape block : {BlockShape{1, 270}, {1, 128}, {128, 128}, {16, 16}, {3, 5}}) {
+    kernels::Reading across{format_named("mxfp8-e4m3")};
+    across.spec.block = block.columns == 270 ? BlockShape{1, BlockShape::kWholeAxis} : block;
+    const kernels::Reading down{across.spec.transposed()};
+    const auto [over_columns, over_rows] = kernels::quantize_both({x}, &across, &down);
+    const auto expected = [&](const Matrix& m) {
+      return reference_cast(m, "mxfp8-e4m3", {.height = block.rows, .width = block.columns});
+    };
+    EXPECT_TRUE(close(dequantize(over_columns), expected(Matrix::of(x)).values, 0)) << block.columns;
+    const Matrix turned = expected(Matrix::of(x).transposed());
+    EXPECT_TRUE(
+        close(dequantize(over_rows.matrix), (over_rows.transposed ? turned : turned.transposed()).values, 0))
+        << block.columns;
+  }
 }
 
 TEST_P(Quantize, CodesArePackedFromTheLowBitsUp) {
@@ -118,7 +144,7 @@ TEST_P(Quantize, FiniteInputStaysFiniteAndOtherInputRaisesTheFlag) {
   for (auto [name, spec] : known_formats()) {
     if (!spec.element.packed()) continue;
     for (const float amax : {1e-37F, 1e-44F, 0.0F, INFINITY, NAN, 0.01F, kLargestFloat}) {
-      for (const ScaleRule rule : {ScaleRule::floor, ScaleRule::ceil}) {
+      for (const ScaleRule rule : {ScaleRule::floor, ScaleRule::ceil, ScaleRule::nearest}) {
         spec.scale_rule = rule;
         std::vector<float> values(200, 0);
         values[1] = -amax;

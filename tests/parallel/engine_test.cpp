@@ -36,13 +36,14 @@ TEST_P(Training, TheFirstGradientIsNearFp32s) {
   EXPECT_NEAR(TinyTraining(kTinyGpt2, options_).step(64).grad_norm() / exact.step(64).grad_norm(), 1, 0.1);
 }
 
-TEST_P(Training, RepeatsBitForBitWhateverIsEvaluatedBetween) {
+TEST_P(Training, RepeatsBitForBitWhateverIsEvaluatedOrMeasuredBetween) {
   TransformerConfig config = kTinyGpt2;
   config.dropout = 0.1F;
   TinyTraining plain(config, options_);
   TinyTraining watched(config, options_);
   for (int step = 0; step < 4; ++step) {
     const double before = watched.engine.evaluate(learnable_batch(9, 77), watched.loss).loss;
+    EXPECT_EQ(watched.engine.measure_rounding(learnable_batch(3, 78), watched.loss).size(), 8);
     EXPECT_EQ(watched.step().loss(), plain.step().loss());
     EXPECT_NE(watched.engine.evaluate(learnable_batch(9, 77), watched.loss).loss, before);
   }

@@ -42,7 +42,9 @@ TEST(RanksInLayouts, EachTrainsAlikeInFp32) {
 TEST(RanksInLayouts, NoStageChangesABitInAnyPreset) {
   if (on_cuda() && World().size() > 2) return;  // NCCL's order of three terms depends on their place
   for (const std::string_view preset : Precision::presets()) {
-    EngineOptions options{.precision = Precision(preset), .optimizer = {.clip = 0}};
+    // The schedule has an end, so that a pull sets in.
+    EngineOptions options{.precision = Precision(preset),
+                          .optimizer = {.lr = cosine(1e-3, 3, {0, 1e-3}), .clip = 0}};
     const Trace expected = trained(kTinyLlama, options, 3);
     for (const Shard stage : {Shard::optimizer, Shard::gradients, Shard::full}) {
       if (on_cuda() && stage != Shard::full) continue;
@@ -56,7 +58,7 @@ TEST(RanksInLayouts, NoStageChangesABitInAnyPreset) {
 
 TEST(RanksInLayouts, SplitLayersStayCloseInLowPrecision) {
   const int ranks = World().size();
-  for (const char* preset : {"bf16", "fp16", "fp8-delayed", "mxfp4-mxfp6"}) {
+  for (const char* preset : {"bf16", "fp16", "fp8-delayed", "fp8-block", "mxfp4-mxfp6", "mxfp4"}) {
     SCOPED_TRACE(preset);
     EngineOptions options{.precision = Precision(preset), .loss_scale = {.initial = 256}};
     const Trace expected = trained(awkward_model(Architecture::gpt2, ranks), options, 3);

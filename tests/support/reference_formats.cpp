@@ -1,6 +1,7 @@
 #include "tests/support/reference_formats.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <map>
 #include <tuple>
@@ -8,27 +9,38 @@
 namespace mantissa::test {
 namespace {
 
-// Rounds each block of a row with `round_block(block, amax)`.
-Matrix by_blocks(Matrix x, int64_t size, const std::function<void(std::span<double>, float)>& round_block) {
-  for (int64_t row = 0; row < x.rows; ++row) {
-    for (int64_t first = 0; first < x.columns; first += size) {
-      const auto block =
-          std::span(x.values).subspan(row * x.columns + first, std::min(size, x.columns - first));
-      round_block(block, static_cast<float>(largest_magnitude({block.begin(), block.end()})));
+// Rounds each row of each block with `round_block(row, the block's amax)`.
+Matrix by_blocks(const Matrix& x, int64_t height, int64_t width,
+                 const std::function<void(std::span<double>, float)>& round_block) {
+  Matrix rounded = x;
+  for (int64_t top = 0; top < x.rows; top += height) {
+    for (int64_t first = 0; first < x.columns; first += width) {
+      std::vector<std::span<double>> rows;
+      double amax = 0;
+      for (int64_t row = top; row < std::min(top + height, x.rows); ++row) {
+        rows.push_back(
+            std::span(rounded.values).subspan(row * x.columns + first, std::min(width, x.columns - first)));
+        amax = std::max(amax, largest_magnitude({rows.back().begin(), rows.back().end()}));
+      }
+      for (const std::span<double> row : rows) round_block(row, static_cast<float>(amax));
     }
   }
-  return x;
+  return rounded;
 }
 
-// OCP MX 1.0, section 6.3, and the round-up rule.
-Matrix microscaled(const Matrix& x, const ReferenceElement& element, bool ceil) {
-  return by_blocks(x, 32, [&](std::span<double> block, float amax) {
-    if (amax == 0) return;
-    const double exponent =
-        ceil ? std::ceil(std::log2(amax / element.max())) : std::ilogb(amax) - std::ilogb(element.max());
-    const double scale = std::exp2(std::clamp(exponent, -127.0, 127.0));
-    for (double& value : block) value = element.round(value / scale) * scale;
-  });
+// OCP MX 1.0, section 6.3, and the rules that round the scale up.
+Matrix microscaled(const Matrix& x, const ReferenceElement& element, const ReferenceOptions& options) {
+  return by_blocks(x, options.height, options.width > 0 ? options.width : 32,
+                   [&](std::span<double> block, float amax) {
+                     if (amax == 0) return;
+                     double exponent = std::ilogb(amax) - std::ilogb(element.max());
+                     if (options.rule == "ceil") exponent = std::ceil(std::log2(amax / element.max()));
+                     if (options.rule == "nearest" &&
+                         std::ldexp(2, std::ilogb(amax)) - amax < amax - element.max() * std::exp2(exponent))
+                       ++exponent;
+                     const double scale = std::exp2(std::clamp(exponent, -127.0, 127.0));
+                     for (double& value : block) value = element.round(value / scale) * scale;
+                   });
 }
 
 // These scales are no powers of two, so the FP32 arithmetic of the published recipes is part of the format.
@@ -39,14 +51,14 @@ void scale_and_round(std::span<double> block, const ReferenceElement& element, f
 }
 
 Matrix grouped(const Matrix& x, const ReferenceElement& element, int64_t size, float top) {
-  return by_blocks(x, size, [&](std::span<double> block, float amax) {
+  return by_blocks(x, 1, size, [&](std::span<double> block, float amax) {
     if (amax > 0) scale_and_round(block, element, 1 / (amax / top), amax / top);
   });
 }
 
-Matrix nvfp4(const Matrix& x, float tensor_amax) {
+Matrix nvfp4(const Matrix& x, float tensor_amax, int64_t height) {
   const float multiplier = 448 * 6 / tensor_amax;
-  return by_blocks(x, 16, [&](std::span<double> block, float amax) {
+  return by_blocks(x, height, 16, [&](std::span<double> block, float amax) {
     const auto scale = static_cast<float>(ReferenceElement::named("e4m3").round(amax * (multiplier / 6)));
     scale_and_round(block, ReferenceElement::named("e2m1"), scale == 0 ? 0 : 1 / (scale * (1 / multiplier)),
                     scale);
@@ -140,14 +152,27 @@ Matrix dot_rows(const Matrix& a, const Matrix& b) {
   return product;
 }
 
+Matrix reference_rotation(const Matrix& x, int size, std::string_view signs) {
+  Matrix rotated = x;
+  for (int64_t i = 0; i < x.rows * x.columns; ++i) {
+    const auto place = static_cast<unsigned>(i % x.columns % size);
+    if (i % x.columns - place + size > x.columns) continue;
+    double sum = 0;
+    for (unsigned k = 0; k < static_cast<unsigned>(size); ++k)
+      sum += x.values[i - place + k] * (signs[k % signs.size()] == '-' ? -1 : 1) *
+             (std::popcount(k & place) % 2 == 1 ? -1 : 1);
+    rotated.values[i] = sum / std::sqrt(size);
+  }
+  return rotated;
+}
+
 Matrix reference_cast(const Matrix& x, const std::string& format, const ReferenceOptions& options) {
   const auto amax = static_cast<float>(options.amax > 0 ? options.amax : largest_magnitude(x.values));
   if (format == "fp32") return x;
-  if (format == "nvfp4") return nvfp4(x, amax);
-  if (format == "mxfp4") return microscaled(x, ReferenceElement::named("e2m1"), options.ceil);
+  if (format == "nvfp4") return nvfp4(x, amax, options.height);
+  if (format == "mxfp4") return microscaled(x, ReferenceElement::named("e2m1"), options);
   if (format.starts_with("mx")) {
-    return microscaled(x, ReferenceElement::named(format == "mxint8" ? format : format.substr(6)),
-                       options.ceil);
+    return microscaled(x, ReferenceElement::named(format == "mxint8" ? format : format.substr(6)), options);
   }
   if (format == "int8") return grouped(x, ReferenceElement::named(format), x.columns, 127.5);
   if (format == "int4") return grouped(x, ReferenceElement::named(format), 128, 7.5);

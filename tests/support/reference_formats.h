@@ -42,9 +42,14 @@ struct Matrix {
 // a × bᵀ, so that both are summed along their rows.
 Matrix dot_rows(const Matrix& a, const Matrix& b);
 
+// Each whole group of `size` in a row, times diag(signs) × H / √size. `signs` has a + or - for each, or is
+// repeated.
+Matrix reference_rotation(const Matrix& x, int size, std::string_view signs);
+
 struct ReferenceOptions {
-  bool ceil = false;
-  double amax = 0;  // for a scale per tensor, if it is not to be the tensor's own
+  std::string rule = "floor";
+  double amax = 0;                // for a scale per tensor, if it is not to be the tensor's own
+  int64_t height = 1, width = 0;  // of an MX or NVFP4 block, if it is not the format's own
 };
 
 // Rounds to a named format, or "fp8-e5m2", in blocks along the rows.
