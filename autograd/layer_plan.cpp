@@ -119,7 +119,7 @@ kernels::Reading LayerPlan::reading_of(const Operand& operand, const Shape& shap
   }
   if (table_ != nullptr) options.non_finite = table_->non_finite();
   if (operand.scale_entry >= 0) {
-    options.multiplier = table_->multiplier(operand.scale_entry);
+    if (!pass.rehearses) options.multiplier = table_->multiplier(operand.scale_entry);
     if (pass.keeps_maxima) options.observed_amax = table_->observed(operand.scale_entry);
   }
   return {operand.spec.format, std::move(options)};
@@ -170,8 +170,9 @@ kernels::Orientations LayerPlan::weights(int64_t outputs, Wanted wanted) {
                     {first, second, false});
   };
   if (home.is_passing()) {
+    const Pass& pass = current_pass();
     const QuantizedTensor codes =
-        table_ != nullptr && current_pass().watch == nullptr ? home.codes() : QuantizedTensor();
+        table_ != nullptr && pass.watch == nullptr && !pass.rehearses ? home.codes() : QuantizedTensor();
     if (!codes.defined()) return quantized(wanted.first, wanted.second);
     return {codes, wanted.second ? kernels::as_summed_over_rows(codes) : kernels::SummedOverRows()};
   }

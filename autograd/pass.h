@@ -24,6 +24,7 @@ struct Pass {
 
   PrecisionPlan* plan = nullptr;
   bool keeps_maxima = false;  // for delayed scales; evaluation must leave no trace
+  bool rehearses = false;     // then they are not known yet, and each tensor is scaled by its own amax
   int64_t dropouts = 0;       // so far, which tells their masks apart
 
   bool recomputes = false;

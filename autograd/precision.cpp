@@ -136,7 +136,7 @@ Recipe recipe_of(const Preset& row) {
 void set_rule(Recipe& recipe, ScaleRule rule) {
   for (GemmSpec* gemm : recipe.gemms()) {
     for (QuantSpec* format : {&gemm->left.format, &gemm->right.format}) {
-      if (format->block_scale == BlockScale::e8m0) format->scale_rule = rule;
+      if (format->block_scale == BlockScale::e8m0 && format->block.columns == 32) format->scale_rule = rule;
     }
   }
 }

@@ -56,7 +56,8 @@ constexpr std::array<std::string_view, 6> kOperandNames{"input",  "weight",   "g
 
 // Another recipe for some layers, or from some step on.
 struct Override {
-  std::vector<std::string> layers{};  // shell patterns for their names, such as "blocks.0.*"; none for all
+  std::vector<std::string>
+      layers{};  // shell patterns for their names, such as "blocks.0.*"; none for all but the tail
   int64_t from_step = 1;
   Recipe recipe{};
 };
@@ -81,7 +82,7 @@ struct Precision {
 
   static std::vector<std::string_view> presets();
 
-  // Applies to every operand with E8M0 scales.
+  // Applies to every operand in an MX format.
   void set_scale_rule(ScaleRule rule);
   // Throws if it contradicts itself.
   void validate() const;

@@ -90,7 +90,7 @@ std::vector<PrecisionPlan::Phase> PrecisionPlan::phases_of(const Parameter& weig
   if (layer_name(weight).empty() || names_layer(precision_.exclude, weight)) return {{1, fallback}};
   std::vector<Phase> phases{{1, in_tail ? fallback : precision_.recipe}};
   for (const Override& change : precision_.overrides) {
-    if (!change.layers.empty() && !names_layer(change.layers, weight)) continue;
+    if (change.layers.empty() ? in_tail : !names_layer(change.layers, weight)) continue;
     std::erase_if(phases, [&](const Phase& phase) { return phase.from_step >= change.from_step; });
     if (phases.empty() || phases.back().recipe != change.recipe)
       phases.push_back({change.from_step, change.recipe});

@@ -27,7 +27,9 @@ def ours_at_the_end(precision: str, flags: Flags) -> float:
 
 def torchao(format_name: str, flags: Flags) -> float:
     command = [sys.executable, str(Path(__file__).with_name("pytorch_step.py")), f"--emulate={format_name}"]
-    return settled(json.loads(run([*command, *(f"--{name}={value}" for name, value in flags.items())]).stdout)["step_ms"])
+    return settled(
+        json.loads(run([*command, *(f"--{name}={value}" for name, value in flags.items())]).stdout)["step_ms"]
+    )
 
 
 PAIRS: dict[str, tuple[Callable[[Flags], float], Callable[[Flags], float]]] = {

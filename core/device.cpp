@@ -33,7 +33,9 @@ class HostPages final : public SegmentSource {
 class HostRuntime final : public DeviceRuntime {
  public:
   Allocator& allocator() override { return allocator_; }
-  double available_bytes(int ranks) override { return available_memory(ranks); }
+  double available_bytes(int ranks) override {
+    return available_memory(ranks) + static_cast<double>(allocator_.idle_bytes());
+  }
   void zero(std::byte* address, int64_t bytes) override { std::memset(address, 0, bytes); }
   void copy(std::byte* to, const std::byte* from, int64_t bytes) override { std::memmove(to, from, bytes); }
   void upload(std::byte* to, const std::byte* host, int64_t bytes) override { copy(to, host, bytes); }

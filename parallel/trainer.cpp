@@ -64,7 +64,7 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
   plan.enter_step(steps + 1);
   if (plan.starts_delayed_scales()) {
     // A scale of 1 would flush small gradients, so a rehearsal of their first step finds them.
-    accumulate(batch, loss, {});
+    accumulate(batch, loss, {.rehearses = true});
     mesh_.world->maximum(scales.signals());
     scales.commit(adamw.loss_scales());
   }

@@ -69,7 +69,10 @@ Estimate Comparison::gap_over(const Contender& contender, size_t first, size_t e
 
 std::optional<Verdict> Comparison::verdict(const Contender& contender) const {
   if (!within || &contender == contenders.data()) return {};
-  if (divergences(contender) > 0) return Verdict::outside;
+  for (size_t seed = 0; seed < seeds(); ++seed) {
+    if (!contender.runs[seed].divergence.empty() && contenders[0].runs[seed].divergence.empty())
+      return Verdict::outside;
+  }
   const std::optional<Interval> interval = gap(contender).interval;
   if (interval && interval->high <= *within) return Verdict::within;
   return interval && interval->low > *within ? Verdict::outside : Verdict::more_seeds_needed;

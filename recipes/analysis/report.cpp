@@ -146,8 +146,8 @@ class Page {
   void costs() {
     heading("Speed and memory");
     figure(html_of(cost_table(comparison_)),
-           "Means of each run's median step and peak; skips are totals. Runs took turns on the machine "
-           "above, and a format that it decodes shows no gain in speed.");
+           "Means of each run's median step and peak; skips are totals. A format that the machine has to "
+           "decode shows no gain in speed.");
     heading("Loss scale and skipped steps");
     const std::string plot = plot_loss_scales(comparison_);
     if (plot.empty()) return note("No run scaled its loss or skipped a step.");

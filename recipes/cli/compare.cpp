@@ -79,6 +79,7 @@ class Study {
     if (done > 0)
       status_.say(
           fmt::format("note       {} holds {} of the {} already", folder_, done, counted(runs, "run")));
+    if (out_) setup_.back().second = out_->machines_with(open.empty() ? "" : setup_.back().second);
     for (const auto& [name, seed] : open) {
       ++done;
       train_one(name, seed, {fmt::format("run {}/{}  {}, seed {}  ", done, runs, name, seed), runs - done});
@@ -123,8 +124,10 @@ class Study {
 
   void train_one(const std::string& precision, int64_t seed, const Series& series) {
     const TrainConfig config = config_of(precision, seed);
+    // Outside the `try`, since an engine that an exception destroys aborts its communicators.
+    const auto run = prepare_run(config, world_, device_, {.resume = true, .series = series});
     try {
-      prepare_run(config, world_, device_, {.resume = true, .series = series})();
+      run();
     } catch (const Diverged& divergence) {
       status_.say(fmt::format("{}diverged: {}", series.label, divergence.what()));
       return;

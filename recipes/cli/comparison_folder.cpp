@@ -29,6 +29,7 @@ std::string folder_of(const std::string& precision) {
 Json to_json(const ComparisonSettings& settings) {
   Json json{{"version", kSettingsVersion},
             {"seeds", settings.seeds},
+            {"machines", Json::array()},
             {"baseline", folder_of(settings.precisions[0].first)}};
   for (const auto& [precision, own] : settings.precisions) {
     for (const auto& [name, value] : own) json["precisions"][folder_of(precision)][name] = value;
@@ -77,13 +78,14 @@ const std::filesystem::path& checked(const std::filesystem::path& path, const Co
 
 ComparisonFolder::ComparisonFolder(const std::filesystem::path& path, const ComparisonSettings& settings,
                                    const std::string& config)
-    : lock_(checked(path, settings)) {
-  const Json asked = to_json(settings);
+    : path_(path), lock_(checked(path, settings)) {
+  Json asked = to_json(settings);
   if (const std::filesystem::path file = path / kSettingsFile; exists(file)) {
     const Json earlier = read_json_object(file);
     try {
       require(earlier.at("version") <= kSettingsVersion,
               "{} is from a newer Mantissa; this one reads up to version {}", file, kSettingsVersion);
+      asked["machines"] = earlier.at("machines").get<std::set<std::string>>();
       const std::set<std::string> found = differences(earlier, asked);
       const std::string listed = fmt::format("{}", fmt::join(found, "; "));
       require(found.empty(),
@@ -96,6 +98,16 @@ ComparisonFolder::ComparisonFolder(const std::filesystem::path& path, const Comp
   }
   write_file(path / kSettingsFile, to_text(asked, 2) + "\n");
   write_file(path / kConfigFile, config);
+}
+
+std::string ComparisonFolder::machines_with(const std::string& machine) {
+  Json settings = read_json_object(path_ / kSettingsFile);
+  auto machines = settings["machines"].get<std::set<std::string>>();
+  if (!machine.empty() && machines.insert(machine).second) {
+    settings["machines"] = machines;
+    write_file(path_ / kSettingsFile, to_text(settings, 2) + "\n");
+  }
+  return fmt::format("{}", fmt::join(machines, "; and for some runs "));
 }
 
 std::filesystem::path ComparisonFolder::run_in(const std::filesystem::path& folder,

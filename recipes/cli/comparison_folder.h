@@ -20,7 +20,11 @@ class ComparisonFolder : Pinned {
   static std::filesystem::path run_in(const std::filesystem::path& folder, const std::string& precision,
                                       int64_t seed);
 
+  // All that have trained here, in words, after adding this one unless it is empty.
+  std::string machines_with(const std::string& machine);
+
  private:
+  std::filesystem::path path_;
   FolderLock lock_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "core/json.h"
 #include "core/named_table.h"
 #include "recipes/cli/flag_values.h"
 
@@ -34,11 +35,14 @@ BlockShape block_named(const std::string& name) {
 
 void apply(const proto::Operand& given, OperandSpec& operand) {
   QuantSpec& format = operand.format;
-  if (given.has_format()) format = format_named(given.format());
+  if (given.has_format()) {
+    const ScaleRule rule = std::exchange(format, format_named(given.format())).scale_rule;
+    if (format.block_scale == BlockScale::e8m0) format.scale_rule = rule;
+  }
   if (given.has_rounding()) operand.rounding = row_named(kRoundings, given.rounding(), "rounding").value;
   if (given.has_block_scale())
     format.block_scale = row_named(kBlockScales, given.block_scale(), "block_scale").value;
-  if (format.block_scale == BlockScale::none) format.block = {};
+  if (given.has_block_scale() && format.block_scale == BlockScale::none) format.block = {};
   if (given.has_block()) format.block = block_named(given.block());
   if (given.has_tensor_scale())
     format.tensor_scale = row_named(kTensorScales, given.tensor_scale(), "tensor_scale").value;
@@ -89,6 +93,8 @@ Precision defined_by(const proto::Recipe& given, const std::vector<Precision>& e
   const auto is_it = [&](std::string_view other) { return same_name(other, given.name()); };
   require(!given.name().empty() && given.name().size() <= kMaxNameBytes, "it needs a name of 1 to {} bytes",
           kMaxNameBytes);
+  require(Json::parse(to_text(given.name())) == given.name(),
+          "its name is not UTF-8; save the config as that");
   require(std::ranges::none_of(Precision::presets(), is_it), "a preset has that name; choose another");
   require(std::ranges::none_of(earlier, is_it, &Precision::name), "it is defined twice");
   Precision precision = find_precision(given.base(), earlier);

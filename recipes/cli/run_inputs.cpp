@@ -1,7 +1,9 @@
 #include "recipes/cli/run_inputs.h"
 
 #include "core/check.h"
+#include "core/checksum.h"
 #include "core/device_runtime.h"
+#include "core/files.h"
 #include "core/text.h"
 #include "kernels/threads.h"
 #include "parallel/checkpoint/progress.h"
@@ -29,6 +31,23 @@ RunPlan plan_that_fits(const TrainConfig& config, const World& world, Device dev
   return plan;
 }
 
+// From stretches that are spread over each file, which tells trained models apart without reading them whole.
+std::string fingerprint_of_weights(const std::filesystem::path& folder) {
+  constexpr int64_t kStretches = 256, kStretchBytes = 4096;
+  std::string sample;
+  for (const std::filesystem::path& path : entries_of(folder)) {
+    if (path.extension() != ".safetensors") continue;
+    const File file(path, File::Mode::read);
+    std::string stretch(std::min(file.size(), kStretchBytes), '\0');
+    for (int64_t index = 0; index <= kStretches; ++index) {
+      file.read((file.size() - std::ssize(stretch)) * index / kStretches, std::ssize(stretch),
+                stretch.data());
+      sample += stretch;
+    }
+  }
+  return fmt::format("weights with the checksum {:016x}", Checksum::of(sample));
+}
+
 }  // namespace
 
 RunInputs::RunInputs(const TrainConfig& config, const World& world, Device device)
@@ -49,14 +68,14 @@ RunInputs::Data RunInputs::open_data() const {
 
 RunSettings RunInputs::all_settings() const {
   RunSettings all = with_engine_settings(settings(), plan.engine);
-  all.insert(all.end(), {{"--steps", std::to_string(config_.steps())},
-                         {"--val-data", data_.validation.fingerprint()},
-                         {"--eval-tokens", std::to_string(config_.eval_tokens())},
-                         {"--init", config_.has_init() ? std::filesystem::canonical(config_.init()).native()
-                                                       : "not given"},
-                         {"--loss-scale", fmt::format("{}", config_.loss_scale())},
-                         {"--max-skips", std::to_string(config_.max_skips())},
-                         {"--gradient-wire", std::string(name_of(plan.engine.layout.gradient_wire))}});
+  all.insert(all.end(),
+             {{"--steps", std::to_string(config_.steps())},
+              {"--val-data", data_.validation.fingerprint()},
+              {"--eval-tokens", std::to_string(config_.eval_tokens())},
+              {"--init", config_.has_init() ? fingerprint_of_weights(config_.init()) : "not given"},
+              {"--loss-scale", fmt::format("{}", config_.loss_scale())},
+              {"--max-skips", std::to_string(config_.max_skips())},
+              {"--gradient-wire", std::string(name_of(plan.engine.layout.gradient_wire))}});
   return all;
 }
 
@@ -69,6 +88,10 @@ std::string RunInputs::describe_model() const {
 std::string RunInputs::describe_data() const {
   return fmt::format("{} {} to train on, {} held out", with_commas(data_.training.size()),
                      data_.training.units(), with_commas(data_.validation.size()));
+}
+
+std::string RunInputs::describe_machine() const {
+  return describe_hardware(world_, device_) + ", Mantissa " MANTISSA_VERSION;
 }
 
 std::vector<std::pair<std::string, std::string>> RunInputs::describe() const {
@@ -84,7 +107,7 @@ std::vector<std::pair<std::string, std::string>> RunInputs::describe() const {
                        counted(config_.steps(), "step"), counted(config_.batch(), "sequence"),
                        config_.beta1(), config_.beta2(), config_.weight_decay(), config_.clip(), config_.lr(),
                        counted(config_.warmup(), "step"), std::min(config_.min_lr(), config_.lr()))},
-          {"Machine", describe_hardware(world_, device_) + "; Mantissa " MANTISSA_VERSION}};
+          {"Machine", describe_machine()}};
 }
 
 }  // namespace mantissa::cli

@@ -17,7 +17,7 @@ class RunInputs {
 
   std::string describe_model() const;
   std::string describe_data() const;
-  // For a report: labels and texts.
+  // For a report: labels and texts, of which the last is the machine.
   std::vector<std::pair<std::string, std::string>> describe() const;
 
   const RunPlan plan;
@@ -28,6 +28,7 @@ class RunInputs {
   };
 
   Data open_data() const;
+  std::string describe_machine() const;
 
   const TrainConfig& config_;
   const World& world_;

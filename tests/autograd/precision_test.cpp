@@ -147,11 +147,11 @@ struct Draws {
     }
   }
 
-  // Unbiased noise shrinks by the root of the steps.
+  // Unbiased noise shrinks by the root of the steps. NVFP4's rounded scales clip a little, which stays.
   void expect_noise_around(int which, const Matrix& expected) const {
     const double error = distance(single[which], expected.values);
     EXPECT_GT(error, 0.1);
-    EXPECT_NEAR(distance(mean[which], expected.values), error / 8, error / 40);
+    EXPECT_NEAR(distance(mean[which], expected.values), error / 8, error / 25);
   }
 
   std::array<Doubles, 2> single, mean;

@@ -7,10 +7,11 @@ namespace {
 
 TEST(SteadySteps, NeverLeaveTheGpuWaitingForTheHost) {
   for (const std::string_view preset : Precision::presets()) {
-    TinyTraining run(kTinyLlama, {.precision = Precision(preset), .micro_batch = 1});
-    for (int step = 0; step < 3; ++step) run.step(2);
+    TinyTraining run(
+        kTinyLlama, {.precision = Precision(preset), .optimizer = {.lr = cosine(1e-3, 1)}, .micro_batch = 1});
+    for (int step = 0; step < 2; ++step) run.step(2);
     const emulator::Statistics before = emulator::statistics();
-    for (int step = 0; step < 3; ++step) run.step(2);
+    for (int step = 0; step < 2; ++step) run.step(2);
     EXPECT_EQ(emulator::statistics().idle_waits, before.idle_waits) << preset;
     run.step(2).loss();
     EXPECT_EQ(emulator::statistics().idle_waits, before.idle_waits + 1) << preset;

@@ -1,5 +1,7 @@
 #include "tests/emulator/threads.h"
 
+#include <alloca.h>
+
 #include <algorithm>
 #include <boost/context/fiber.hpp>
 #include <boost/context/protected_fixedsize_stack.hpp>
@@ -55,7 +57,10 @@ class Block {
   };
 
   void add_thread() {
-    const auto life = [this](fiber&& scheduler) -> fiber {
+    const auto life = [this, offset = threads_.size() % 61 * 64](fiber&& scheduler) -> fiber {
+      // Stacks end at page boundaries, so all threads' frames would otherwise compete for the same cache
+      // sets.
+      *static_cast<volatile char*>(alloca(offset + 1)) = 0;
       for (scheduler_ = std::move(scheduler);; pause(State::finished, {})) (*body_)();
     };
     threads_.push_back(

@@ -41,7 +41,8 @@ TEST_P(Fixture, TwelveStepsFollowPyTorch) {
 TEST(Transformer, HasNumericallyRightGradients) {
   for (TransformerConfig config : {TransformerConfig{.activation = Activation::gelu},
                                    TransformerConfig{.arch = Architecture::llama, .kv_heads = 1}}) {
-    config.layers = config.heads = 2;
+    config.layers = on_cuda() ? 1 : 2;  // the emulator is slow
+    config.heads = 2;
     config.width = 8;
     config.mlp_width = config.context = config.vocab = 5;
     config.dropout = 0.2F;

@@ -19,21 +19,25 @@ INSTANTIATE_TEST_SUITE_P(Every, Training, testing::ValuesIn(Precision::presets()
                          [](const auto& info) { return as_test_name(info.param); });
 
 TEST_P(Training, LearnsBothArchitecturesWithoutNewMemory) {
+  // The emulator is too slow to get to the end, and its presets are held to the CPU's step by step elsewhere.
+  const auto [early, late, samples, goal] = on_cuda() ? std::tuple(3, 4, 2, 3.6) : std::tuple(20, 50, 6, 0.3);
   for (const TransformerConfig& config : {kTinyGpt2, kTinyLlama}) {
     TinyTraining run(config, options_);
-    EXPECT_NEAR(run.step().loss(), std::log(50), 0.1);
-    for (int step = 0; step < 20; ++step) run.step();
+    EXPECT_NEAR(run.step(samples).loss(), std::log(50), 0.1);
+    for (int step = 0; step < early; ++step) run.step(samples);
     const MemoryUse settled = memory_use(device());
-    for (int step = 0; step < 50; ++step) run.step();
+    for (int step = 0; step < late; ++step) run.step(samples);
     EXPECT_EQ(memory_use(device()).segments, settled.segments);
     EXPECT_LT(memory_use(device()).bytes, settled.bytes + (1 << 18));  // a thread's workspace may still grow
-    EXPECT_LT(run.engine.evaluate(learnable_batch(8, 1000), run.loss).loss, 0.3);
+    EXPECT_LT(run.engine.evaluate(learnable_batch(8, 1000), run.loss).loss, goal);
   }
 }
 
 TEST_P(Training, TheFirstGradientIsNearFp32s) {
+  const int samples = on_cuda() ? 8 : 64;
   TinyTraining exact(kTinyGpt2, {.precision = Precision("fp32")});
-  EXPECT_NEAR(TinyTraining(kTinyGpt2, options_).step(64).grad_norm() / exact.step(64).grad_norm(), 1, 0.1);
+  EXPECT_NEAR(TinyTraining(kTinyGpt2, options_).step(samples).grad_norm() / exact.step(samples).grad_norm(),
+              1, 0.1);
 }
 
 TEST_P(Training, RepeatsBitForBitWhateverIsEvaluatedOrMeasuredBetween) {
@@ -41,11 +45,11 @@ TEST_P(Training, RepeatsBitForBitWhateverIsEvaluatedOrMeasuredBetween) {
   config.dropout = 0.1F;
   TinyTraining plain(config, options_);
   TinyTraining watched(config, options_);
-  for (int step = 0; step < 4; ++step) {
-    const double before = watched.engine.evaluate(learnable_batch(9, 77), watched.loss).loss;
-    EXPECT_EQ(watched.engine.measure_rounding(learnable_batch(3, 78), watched.loss).size(), 8);
-    EXPECT_EQ(watched.step().loss(), plain.step().loss());
-    EXPECT_NE(watched.engine.evaluate(learnable_batch(9, 77), watched.loss).loss, before);
+  for (int step = 0; step < (on_cuda() ? 2 : 4); ++step) {
+    const double before = watched.engine.evaluate(learnable_batch(2, 77), watched.loss).loss;
+    EXPECT_EQ(watched.engine.measure_rounding(learnable_batch(1, 78), watched.loss).size(), 8);
+    EXPECT_EQ(watched.step(3).loss(), plain.step(3).loss());
+    EXPECT_NE(watched.engine.evaluate(learnable_batch(2, 77), watched.loss).loss, before);
   }
   EXPECT_EQ(weights_of(watched.model), weights_of(plain.model));
 }

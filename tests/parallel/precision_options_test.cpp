@@ -33,6 +33,11 @@ TEST(Overrides, TheLastThatAppliesWinsOverTheTailAndLosesToAnExclusion) {
   EXPECT_EQ(presets_at(4), "bf16 mxfp6 mxfp6 mxfp6 nvfp4 mxfp6 bf16 bf16 ");
   EXPECT_EQ(presets_at(5), "bf16 mxfp8 mxfp8 mxfp8 nvfp4 mxfp6 bf16 bf16 ");
   EXPECT_EQ(presets_at(9), "bf16 mxfp8 mxfp8 mxfp8 nvfp4 mxfp6 mxint8 bf16 ");
+  precision.overrides[0].layers = {};
+  PrecisionPlan for_all(precision, model.parameters(), device());
+  for_all.enter_step(9);
+  EXPECT_TRUE(mentions(for_all.describe().at(3) + for_all.describe().at(9),
+                       {"3 layers from step 5", "1 layer from step 9"}));
   precision.overrides[0].layers = {"mlp"};
   EXPECT_TRUE(fails_with({"override", "'mlp'", "blocks.0.qkv"},
                          [&] { PrecisionPlan(precision, model.parameters(), device()); }));
@@ -43,6 +48,10 @@ TEST(Overrides, ASwitchTakesEffectAtItsStepAndFindsItsDelayedScales) {
   switching.overrides = {{.from_step = 3, .recipe = Precision("fp8-delayed").recipe}};
   TinyTraining plain(kTinyGpt2, {});
   TinyTraining switched(kTinyGpt2, {.precision = switching});
+  // Gradients so small that a scale of 1 would flush them.
+  for (TinyTraining* run : {&plain, &switched}) {
+    run->loss = [whole = run->loss](const Batch& batch) { return whole(batch).mean() * 1e-6F; };
+  }
   for (int step = 1; step < 3; ++step) EXPECT_EQ(switched.step().grad_norm(), plain.step().grad_norm());
   const Batch held_out = learnable_batch(4, 99);
   EXPECT_EQ(switched.engine.evaluate(held_out, switched.loss).loss,
@@ -141,7 +150,7 @@ TEST(RoundingMeasurement, CountsWhatEachOperandLoses) {
   EXPECT_EQ(std::tuple(weight.elements, weight.underflowed, weight.clipped), std::tuple(4, 1, 1));
   EXPECT_DOUBLE_EQ(weight.sqnr_db(), 10 * std::log10((49 + 0.015625 + 4) / (1 + 0.015625)));
   EXPECT_EQ(layers[0].operands[0].noise, 0);
-  EXPECT_EQ(layers[0].operands[3].elements, 0) << "nothing needs the input's gradient";
+  EXPECT_EQ(layers[0].operands[3].underflowed, 0) << "down its column, each weight has a scale of its own";
   EXPECT_EQ(layers[0].operands[5].signal, 30);
 }
 

@@ -67,7 +67,7 @@ TEST(Verdicts, FollowTheWholeInterval) {
   EXPECT_EQ(verdict({1, 2, 3}, {1.014, 2.030, 3.048}), Verdict::outside);
   EXPECT_EQ(verdict({1}, {2}), Verdict::more_seeds_needed);
   EXPECT_EQ(verdict({1, 2, 3}, {1, 2, NAN}), Verdict::outside);
-  EXPECT_EQ(verdict({1, 2, NAN}, {1, 2, 9}), Verdict::within);
+  EXPECT_EQ(verdict({1, 2, NAN}, {1, 2, NAN}), Verdict::within);
   EXPECT_EQ(verdict({NAN, NAN}, {1, 2}), Verdict::more_seeds_needed);
 }
 

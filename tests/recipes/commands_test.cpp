@@ -10,12 +10,13 @@ namespace {
 using Commands = Workspace;
 
 TEST_F(Commands, EachHasHelpWithAnExample) {
-  for (const std::string command : {"train", "eval", "plan", "formats", "cast", "doctor"}) {
+  for (const std::string command :
+       {"train", "compare", "probe", "eval", "plan", "formats", "cast", "doctor"}) {
     const Outcome outcome = run("mantissa " + command + " --help");
     EXPECT_EQ(outcome.status, 0);
     EXPECT_TRUE(mentions(outcome.out, {"Example:", "mantissa " + command + " "}));
   }
-  EXPECT_TRUE(run("mantissa trian").refused({"trian", "train, eval"}));
+  EXPECT_TRUE(run("mantissa trian").refused({"trian", "train, compare"}));
   EXPECT_TRUE(run("mantissa").refused({"--help"}));
 }
 

@@ -86,7 +86,7 @@ TEST_F(Compare, ADivergedRunIsAResult) {
 
 TEST_F(Compare, ContinuesAfterAKill) {
   const std::string compare =
-      tiny("compare", "--precisions bf16,mxfp4 --seeds 2 --steps 200 --save-every 20 --out ");
+      tiny("compare", "--precisions bf16,mxfp4 --seeds 2 --steps 120 --threads 1 --save-every 40 --out ");
   ASSERT_EQ(run(compare + "unbroken").status, 0);
   run(compare +
       "study & job=$!; timeout 30 sh -c 'until [ -d study/mxfp4/seed-1/checkpoints/step-00000040 ]; do sleep "
@@ -139,6 +139,19 @@ TEST_F(Compare, RefusesAFolderWithOtherSettingsAndExtendsItsOwn) {
   EXPECT_TRUE(mentions(again("--precisions bf16,fp32,own --seeds 3").err, {"4 of the 9 runs"}));
   EXPECT_TRUE(
       run(tiny("compare", "--precisions bf16 --out study/own/seed-1")).refused({"not of a comparison"}));
+}
+
+TEST_F(Compare, NoticesOtherStartingWeightsAndRemembersItsMachine) {
+  for (const char* seed : {"1", "2"})
+    run(tiny("train", fmt::format("--seed {0} --json --out base{0}", seed))).json();
+  const auto from = [&](const std::string& flags) {
+    return run(tiny("compare", "--precisions bf16 --seeds 1 --out study --init " + flags));
+  };
+  ASSERT_EQ(from("base1/model --threads 1").status, 0);
+  run("mv base1/model moved && mv base2/model base1/model");
+  EXPECT_TRUE(from("base1/model").refused({"--init was"}));
+  ASSERT_EQ(from("moved --threads 3").status, 0);
+  EXPECT_TRUE(mentions(read_text(at("study/report.html")), {"1 rank with 1 thread"}));
 }
 
 TEST_F(Compare, NamesStayTextInTheReportAndOnDisk) {

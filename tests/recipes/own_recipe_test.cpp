@@ -69,6 +69,7 @@ TEST_F(OwnRecipe, OneThatContradictsItselfIsRefused) {
            {R"(override { from_step: 0 })", {"from_step"}},
            {R"(} recipe { name: "MINE")", {"defined twice"}},
            {R"(} recipe { name: "bf16")", {"a preset has that name"}},
+           {R"(} recipe { name: "\xff")", {"UTF-8"}},
            {R"(} recipe {)", {"needs a name"}}}) {
     const Outcome outcome = train(fmt::format(R"(recipe {{ name: "mine" {} }})", body), "--out run");
     EXPECT_TRUE(outcome.refused(words)) << body;
