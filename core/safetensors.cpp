@@ -117,7 +117,7 @@ void write_safetensors(const std::filesystem::path& path, const std::vector<Stor
   // Widest elements first, so that every tensor is aligned for readers that map the file.
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](size_t i) { return bits_per_element(tensors[i]); });
+  std::ranges::sort(order, {}, [&](size_t i) { return std::pair(-bits_per_element(tensors[i]), i); });
 
   Json header = Json::object();
   if (!metadata.empty()) header[kMetadataKey] = metadata;

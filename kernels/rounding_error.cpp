@@ -75,7 +75,7 @@ RoundingError sample_rounding(const Tensor& original, const QuantizedTensor& rou
     const Tensor band =
         transposed ? columns_as_rows(original.matrix(), first, count) : original.matrix().slice(first, count);
     error += measure_rounding(band, rows_of(rounded, first, count));
-    if (rounded.spec.element == element_of(original.dtype()))
+    if (original.dtype() == DType::fp16 && rounded.spec.element == element_of(DType::fp16))
       error.underflowed += std::ranges::count(band.to_floats(), 0.0F);
   }
   return error;

@@ -10,7 +10,7 @@ namespace mantissa::kernels {
 RoundingError measure_rounding(const Tensor& original, const QuantizedTensor& rounded);
 
 // The same on evenly spaced bands of rows, if the matrix is large. A tensor that was in its format already
-// shows no noise, and its zeros count as underflows, since that is what a 16-bit gradient's are.
+// shows no noise; if that is FP16, its zeros count as underflows, since most of them are.
 RoundingError sample_rounding(const Tensor& original, const QuantizedTensor& rounded, bool transposed);
 
 }  // namespace mantissa::kernels

@@ -120,6 +120,7 @@ void ModelFolder::load_into(Transformer& model) const {
   for (const StoredParameter& stored : stored_parameters(model)) {
     const bool tied = model.config().is_tied() && stored.parameter == &model.token_embedding.weight;
     std::vector<StoredTensor> pieces;
+    pieces.reserve(stored.parts.size());
     for (const StoredPart& part : stored.parts) {
       pieces.push_back(tied ? claim_tied(part, unclaimed, *weights_)
                             : unclaimed.claim(part.name, part.shape));

@@ -28,8 +28,9 @@ class Library {
 void* open_library(const std::string& file);
 
 // Declares a member with the name and type of one of the library's functions.
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is declared
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is declared
 #define MANTISSA_IMPORT(library, function) \
   decltype(&::function) function = reinterpret_cast<decltype(&::function)>((library).address_of(#function))
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace mantissa::cuda

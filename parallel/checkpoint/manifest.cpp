@@ -41,7 +41,8 @@ bool is_consistent(const Manifest& manifest) {
       if (piece.parameter() < 0 || piece.parameter() >= std::ssize(sizes) ||
           !lies_inside(piece, sizes[piece.parameter()]))
         return false;
-      if ((missing[piece.parameter()] -= piece.count()) < 0) return false;
+      missing[piece.parameter()] -= piece.count();
+      if (missing[piece.parameter()] < 0) return false;
     }
   }
   return manifest.version() >= 1 && manifest.steps() >= 0 && manifest.samples() >= 0 &&

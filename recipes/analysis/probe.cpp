@@ -230,7 +230,7 @@ std::vector<const LayerProbe*> Probe::layers_to_keep() const {
   if (!(total > kNegligibleShift * exact_loss)) return {};
   std::vector<const LayerProbe*> worst(layers.size());
   std::ranges::transform(layers, worst.begin(), [](const LayerProbe& layer) { return &layer; });
-  std::ranges::stable_sort(worst, std::greater{}, &LayerProbe::loss_shift);
+  std::ranges::sort(worst, std::greater{}, &LayerProbe::loss_shift);
   size_t count = 0;
   for (double carried = 0; carried < total / 2 && count < (layers.size() + 3) / 4; ++count)
     carried += worst[count]->loss_shift;

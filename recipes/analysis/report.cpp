@@ -162,7 +162,7 @@ class Page {
         "that became zero, and clipping the share beyond their scale's range, both after any rotation. "
         "Figures are means over the seeds and four points "
         "of each run, sampled on the first rank. Darker is worse. An operand that arrives in its format has "
-        "no ratio (–), and its zeros count as underflow.");
+        "no ratio (–), and in FP16 its zeros count as underflow.");
     std::string traceless;
     for (const Contender& contender : comparison_.contenders) {
       if (const std::string map = rounding_map(contender); !map.empty()) {

@@ -111,8 +111,8 @@ INSTANTIATE_TEST_SUITE_P(Every, Preset, testing::ValuesIn(Precision::presets()),
 
 TEST_P(Preset, RoundsTheOperandsOfAllThreeGemms) {
   const Precision precision(GetParam());
-  PlannedLayer planned(precision, 712, on_cuda() ? 168 : 896);  // the emulator is slow
-  const int64_t outputs = planned.layer.weight.shape()[0];
+  const int64_t outputs = on_cuda() || precision.name != "mxfp4-mxfp6" ? 168 : 896;  // the reference is slow
+  PlannedLayer planned(precision, 712, outputs);
   for (const int64_t rows : {1, 7, 33}) {
     SCOPED_TRACE(rows);
     // An FP32 input gets an FP32 gradient, which shows that GEMM without the last rounding.

@@ -1,4 +1,5 @@
 // What users are told when their machine or its libraries are not right.
+#include "core/check.h"
 #include "tests/support/workspace.h"
 
 namespace mantissa::test {
@@ -44,7 +45,9 @@ TEST_F(BadMachineProgram, AMissingOrOldLibraryIsNamedBeforeAnythingIsWritten) {
            {"cudnn-old", {"cuDNN 9.1.0", "too old", "9.16"}},
            {"nccl-old", {"NCCL 2.18.5", "too old", "2.27"}},
            {"no-kernel-image", {"MANTISSA_CUDA_ARCHITECTURES=90"}}}) {
-    EXPECT_TRUE(train("EMULATED_FAULT=" + fault + " " + mpirun(1), "--out run").refused(words));
+    const std::string launcher =
+        fault.find("nccl") != std::string::npos ? mpirun(1) : "";  // which is slow to fail
+    EXPECT_TRUE(train(fmt::format("EMULATED_FAULT={} {}", fault, launcher), "--out run").refused(words));
     EXPECT_FALSE(exists(at("run"))) << fault;
   }
   EXPECT_EQ(train("EMULATED_FAULT=libnccl.so.2").status, 0) << "a lone process needs no NCCL";

@@ -56,15 +56,15 @@ TEST_P(Training, RepeatsBitForBitWhateverIsEvaluatedOrMeasuredBetween) {
 
 TEST_P(Training, SkipsANonFiniteGradientOnceAndGoesOn) {
   TinyTraining run(kTinyGpt2, options_);
-  run.step();
+  run.step(2);
   const Doubles before = weights_of(run.model);
-  const StepReport report = run.engine.step(learnable_batch(6, 1), [&](const Batch& batch) {
+  const StepReport report = run.engine.step(learnable_batch(2, 1), [&](const Batch& batch) {
     const Logits logits = run.model(batch.inputs);
     return cross_entropy(Logits{poison_gradient(logits.hidden, INFINITY), logits.head}, batch.targets);
   });
   EXPECT_TRUE(report.skipped());
   EXPECT_EQ(weights_of(run.model), before);
-  const StepReport next = run.step();
+  const StepReport next = run.step(2);
   EXPECT_FALSE(next.skipped());
   EXPECT_EQ(next.loss_scale(), GetParam() == "fp16" ? 512 : 1);
 }

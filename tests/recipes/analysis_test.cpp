@@ -1,3 +1,4 @@
+#include <cstdio>
 #include <random>
 
 #include "recipes/analysis/comparison.h"
@@ -50,7 +51,7 @@ TEST(Interval, CoversAKnownGapNineteenTimesInTwenty) {
       const Interval interval = comparison.gap(comparison.contenders[1]).interval.value_or(Interval{});
       covered += interval.low <= 0.5 && 0.5 <= interval.high ? 1 : 0;
     }
-    RecordProperty("covered_with_" + std::to_string(seeds), covered);
+    std::printf("%d seeds: %.2f%% covered\n", seeds, 100.0 * covered / kTrials);
     EXPECT_NEAR(covered, 0.95 * kTrials, 0.005 * kTrials) << seeds;
   }
 }

@@ -154,6 +154,17 @@ TEST_F(Compare, NoticesOtherStartingWeightsAndRemembersItsMachine) {
   EXPECT_TRUE(mentions(read_text(at("study/report.html")), {"1 rank with 1 thread"}));
 }
 
+TEST_F(Compare, AFolderOfVersion1GoesOn) {
+  copy_fixture("v1/comparison", "study");
+  const Json stored = results("study");
+  const Outcome outcome =
+      run("cd study && mantissa compare --config config.textproto --data text.txt --seeds 2 --out .");
+  EXPECT_TRUE(mentions(outcome.err, {"2 of the 4 runs already"}));
+  for (const int row : {0, 1})
+    EXPECT_EQ(results("study")[row]["val_losses"][0], stored[row]["val_losses"][0]);
+  EXPECT_TRUE(results("study")[1]["interval_percent"].is_array());
+}
+
 TEST_F(Compare, NamesStayTextInTheReportAndOnDisk) {
   write("own.textproto", R"(precisions: ["bf16", "../<script>\"한&\n", "compare.json"]
                             recipe { name: "../<script>\"한&\n" base: "mxfp6" }  recipe { name: "compare.json" })");

@@ -33,7 +33,7 @@ TEST(Probe, MeasuresWhatAnEngineWouldComputeAndBlamesOnlyWhatIsRounded) {
   Recipe recipe;
   recipe.input_gradient.right.format = format_named("mxfp4");
   culprit.overrides = {{{"blocks.1.mlp_in"}, 1, recipe}};
-  const Batch batch = learnable_batch(6, 1);
+  Batch batch = learnable_batch(6, 1);
   const World world;
   Transformer model(kTinyGpt2);
   const std::vector precisions{Precision("mxfp4-mxfp6"), Precision("fp16"), culprit};
