@@ -14,15 +14,18 @@ from speed import SIZES, settled
 Flags = dict[str, object]
 
 
+def step_times(precision: str, flags: Flags) -> list[float]:
+    return [step["step_ms"] for step in train(1, precision=precision, eval_tokens=1, save_every=0, **flags).steps]
+
+
 def ours(precision: str, flags: Flags) -> float:
-    steps = train(1, precision=precision, eval_tokens=1, save_every=0, **flags).steps
-    return settled([step["step_ms"] for step in steps])
+    return settled(step_times(precision, flags))
 
 
 def ours_at_the_end(precision: str, flags: Flags) -> float:
     """The last tenth of a run, which is where the pull works."""
-    steps = train(1, precision=precision, eval_tokens=1, save_every=0, **flags).steps
-    return float(median(step["step_ms"] for step in steps[len(steps) * 9 // 10 :]))
+    times = step_times(precision, flags)
+    return median(times[len(times) * 9 // 10 :])
 
 
 def torchao(format_name: str, flags: Flags) -> float:

@@ -8,7 +8,7 @@
 
 #include "core/check.h"
 #include "core/json.h"
-#include "recipes/analysis/run_record.h"
+#include "recipes/analysis/report.h"
 #include "recipes/cli/run_folder.h"
 
 namespace mantissa::cli {
@@ -34,7 +34,7 @@ Json to_json(const ComparisonSettings& settings) {
   for (const auto& [precision, own] : settings.precisions) {
     for (const auto& [name, value] : own) json["precisions"][folder_of(precision)][name] = value;
   }
-  return Json::parse(to_text(json));  // as it will be read back, should a path not be UTF-8
+  return Json::parse(to_text(json));  // as it will be read back, should a pattern not be UTF-8
 }
 
 std::set<std::string> differences(const Json& earlier, const Json& asked) {
@@ -66,7 +66,7 @@ const std::filesystem::path& checked(const std::filesystem::path& path, const Co
   std::error_code absent;
   require(!exists(path, absent) || is_directory(path, absent), "--out {} is a file; name a folder", path);
   if (exists(path / kSettingsFile, absent)) return path;
-  std::vector<std::string> ours{analysis::kMetricsFile, kConfigFile, "report.html", "compare.json"};
+  std::vector<std::string> ours{analysis::kMetricsFile, kConfigFile, analysis::kReportFile, "compare.json"};
   for (const auto& [precision, own] : settings.precisions) ours.push_back(folder_of(precision));
   for (const std::string& name : ours)
     require(!exists(path / name, absent), "{} has a {} that is not of a comparison; choose another --out",

@@ -29,12 +29,9 @@ void require_context_fits(int64_t context, const TransformerConfig& model) {
 }
 
 std::optional<Device> device_named(std::string_view name) {
-  struct Row {
-    std::string_view name;
-    std::optional<Device> device;
-  };
-  constexpr std::array<Row, 3> kDevices{{{"auto", {}}, {"cpu", Device::cpu}, {"cuda", Device::cuda}}};
-  return row_named(kDevices, name, "--device").device;
+  constexpr auto kDevices = std::to_array<Named<std::optional<Device>>>(
+      {{"auto", {}}, {"cpu", Device::cpu}, {"cuda", Device::cuda}});
+  return row_named(kDevices, name, "--device").value;
 }
 
 Device choose_hardware(const World& world, std::string_view device, std::optional<int64_t> threads) {
