@@ -9,16 +9,17 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Protobuf REQUIRED)
 find_package(ZLIB REQUIRED)
 
-# Debian's CMake package for oneDNN demands OpenCL's headers, which the CPU engine does not need.
-find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
-find_library(ONEDNN_LIBRARY dnnl REQUIRED)
-add_library(Mantissa::onednn UNKNOWN IMPORTED)
-set_target_properties(Mantissa::onednn PROPERTIES
-  IMPORTED_LOCATION "${ONEDNN_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${ONEDNN_INCLUDE_DIR}")
+function(mantissa_import name header library)
+  string(TOUPPER ${name} prefix)
+  find_path(${prefix}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${prefix}_LIBRARY ${library} REQUIRED)
+  add_library(Mantissa::${name} UNKNOWN IMPORTED)
+  set_target_properties(Mantissa::${name} PROPERTIES
+    IMPORTED_LOCATION "${${prefix}_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${${prefix}_INCLUDE_DIR}")
+endfunction()
 
-# Debian's xxHash has no CMake package.
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-add_library(Mantissa::xxhash UNKNOWN IMPORTED)
-set_target_properties(Mantissa::xxhash PROPERTIES
-  IMPORTED_LOCATION "${XXHASH_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${XXHASH_INCLUDE_DIR}")
+# Debian's CMake package for oneDNN demands OpenCL's headers, which the CPU engine does not need. The others have none.
+mantissa_import(onednn oneapi/dnnl/dnnl.hpp dnnl)
+mantissa_import(pcre2 pcre2.h pcre2-8)
+mantissa_import(utf8proc utf8proc.h utf8proc)
+mantissa_import(xxhash xxhash.h xxhash)

@@ -9,12 +9,13 @@ target_include_directories(mantissa_protos SYSTEM PUBLIC "${PROJECT_BINARY_DIR}/
 target_link_libraries(mantissa_protos PUBLIC protobuf::libprotobuf)
 
 file(GLOB common_sources CONFIGURE_DEPENDS
-  core/*.cpp kernels/*.cpp kernels/cpu/*.cpp autograd/*.cpp nn/*.cpp optim/*.cpp parallel/*.cpp parallel/checkpoint/*.cpp
-  recipes/analysis/*.cpp recipes/data/*.cpp recipes/estimates/*.cpp
+  core/*.cpp kernels/*.cpp kernels/cpu/*.cpp autograd/*.cpp nn/*.cpp nn/tokenizer/*.cpp optim/*.cpp parallel/*.cpp parallel/checkpoint/*.cpp
+  quant/*.cpp quant/gguf/*.cpp recipes/analysis/*.cpp recipes/data/*.cpp recipes/estimates/*.cpp
   kernels/cuda/gemm_route.cpp)  # which `plan` asks on any machine
 add_library(mantissa_common OBJECT ${common_sources})
 target_link_libraries(mantissa_common PUBLIC
-  mantissa_internal mantissa_protos Mantissa::onednn Mantissa::xxhash MPI::MPI_C OpenMP::OpenMP_CXX ZLIB::ZLIB)
+  mantissa_internal mantissa_protos Mantissa::onednn Mantissa::xxhash Mantissa::pcre2 Mantissa::utf8proc
+  MPI::MPI_C OpenMP::OpenMP_CXX ZLIB::ZLIB)
 
 add_library(mantissa_absent_cuda OBJECT EXCLUDE_FROM_ALL parallel/cuda/absent.cpp)
 target_link_libraries(mantissa_absent_cuda PRIVATE mantissa_internal)

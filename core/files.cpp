@@ -94,6 +94,12 @@ void File::append(std::string_view bytes) {
   }
 }
 
+void File::overwrite(int64_t offset, std::string_view bytes) {
+  if (lseek(descriptor_, offset, SEEK_SET) < 0) fail_to("write");
+  append(bytes);
+  if (lseek(descriptor_, 0, SEEK_END) < 0) fail_to("write");
+}
+
 void File::truncate(int64_t size) {
   if (ftruncate(descriptor_, size) != 0) fail_to("write");
 }

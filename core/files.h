@@ -32,6 +32,7 @@ class File : Pinned {
   // Reads exactly `bytes`, or throws.
   void read(int64_t offset, int64_t bytes, void* destination) const;
   void append(std::string_view bytes);
+  void overwrite(int64_t offset, std::string_view bytes);
   void truncate(int64_t size);
   void sync();
   // A lock ends with its file or its process.
@@ -53,6 +54,7 @@ class AtomicFile : Pinned {
   ~AtomicFile();
 
   void append(std::string_view bytes) { draft_.append(bytes); }
+  void overwrite(int64_t offset, std::string_view bytes) { draft_.overwrite(offset, bytes); }
   void commit();
 
   // Whether the path is named like the draft that a kill leaves behind.

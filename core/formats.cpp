@@ -56,6 +56,11 @@ constexpr auto kFormats = std::to_array<NamedFormat>({
     {"int8", grouped(integer(8, -128), BlockShape::kWholeAxis)},
     {"int4", grouped(integer(4, -8), 128)},
     {"nf4", grouped(kNormalFloat4, 64)},
+    {"nf4-dq",
+     {.element = kNormalFloat4,
+      .block = {1, 64},
+      .block_scale = BlockScale::e4m3,
+      .tensor_scale = TensorScale::current}},
 });
 
 }  // namespace

@@ -57,6 +57,8 @@ class StructureCheck final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 Json parse_json_object(std::string_view text, const std::filesystem::path& origin) {
+  require(!text.starts_with("version https://git-lfs"),
+          "{} is a Git LFS pointer; run `git lfs pull` in its folder", origin);
   StructureCheck check(origin);
   Json::sax_parse(text, &check);
   Json json = Json::parse(text);

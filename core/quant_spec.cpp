@@ -65,10 +65,18 @@ QuantSpec QuantSpec::transposed() const {
   return turned;
 }
 
+QuantSpec QuantSpec::with_group_size(int64_t size) const {
+  require(size >= 0 && size <= INT32_MAX, "--group-size must be 0, for whole rows, or more, not {}", size);
+  QuantSpec grouped = *this;
+  if (block_scale == BlockScale::fp32) grouped.block = {1, size};
+  return grouped;
+}
+
 double QuantSpec::bits_per_value(int64_t row_length) const {
   if (block_scale == BlockScale::none) return element.bits;
   const auto extent = [&](int64_t size) { return size == BlockShape::kWholeAxis ? row_length : size; };
-  const double scale_bits = block_scale == BlockScale::fp32 ? 32 : 8;
+  const double scale_bits =
+      (block_scale == BlockScale::fp32 ? 32 : 8) + (zero_point != ZeroPoint::none ? 32 : 0);
   return element.bits + scale_bits / static_cast<double>(extent(block.rows) * extent(block.columns));
 }
 
@@ -83,6 +91,12 @@ void QuantSpec::validate() const {
   require((block_scale == BlockScale::e4m3) ==
               (block_scale != BlockScale::none && tensor_scale != TensorScale::none),
           "E4M3 block scales need a tensor scale, and no other block scale takes one");
+  require(zero_point == ZeroPoint::none || (element == integer(element.bits, -(1 << (element.bits - 1))) &&
+                                            block_scale == BlockScale::fp32 && block.rows == 1),
+          "a zero point needs integers with FP32 scales along the rows, such as int4 or int8");
+  require(reach == 1 ||
+              (reach > 0 && reach < 1 && block_scale == BlockScale::fp32 && zero_point == ZeroPoint::none),
+          "a reach other than 1 is above 0 and below 1, and needs symmetric FP32 block scales");
 }
 
 std::string describe(const QuantSpec& spec) {
@@ -93,6 +107,8 @@ std::string describe(const QuantSpec& spec) {
   } else if (spec.block_scale != BlockScale::none) {
     text += fmt::format(", {} scale per {}", spec.block_scale == BlockScale::e4m3 ? "e4m3" : "fp32", block);
   }
+  if (spec.zero_point != ZeroPoint::none) text += ", zero point";
+  if (spec.reach != 1) text += fmt::format(", clipped at {:g}", spec.reach);
   if (spec.tensor_scale == TensorScale::current) text += ", scale per tensor";
   if (spec.tensor_scale == TensorScale::delayed) text += ", delayed scale per tensor";
   return text;

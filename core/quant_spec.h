@@ -32,16 +32,25 @@ std::string_view name_of(ScaleRule rule);
 // Whether the whole tensor has an FP32 scale, from its own largest magnitude or from those of past steps.
 enum class TensorScale : uint8_t { none, current, delayed };
 
-// A number format. A stored value is element × block scale × tensor scale.
+// Whether a block of integers spans its own range instead of one around zero. A `whole` zero point keeps zero
+// exact; with a `real` one the range need not hold zero.
+enum class ZeroPoint : uint8_t { none, whole, real };
+
+// A number format. A stored value is (element − zero point) × block scale × tensor scale.
 struct QuantSpec {
   ElementFormat element = element_of(DType::fp32);
   BlockShape block{};
   BlockScale block_scale = BlockScale::none;
   ScaleRule scale_rule = ScaleRule::floor;
   TensorScale tensor_scale = TensorScale::none;
+  ZeroPoint zero_point = ZeroPoint::none;
+  float reach = 1;  // the share of a block's amax that a symmetric FP32 scale covers; the rest is clipped
 
   // The same format with its blocks running along the other axis.
   QuantSpec transposed() const;
+  // The same with that many elements to each FP32 scale, or a whole row for 0. Other scales keep their
+  // blocks.
+  QuantSpec with_group_size(int64_t size) const;
   // Storage per value with the block scales, for rows of `row_length` where a block is a whole row.
   double bits_per_value(int64_t row_length) const;
   // Throws if the fields contradict each other or no kernel can store the element.

@@ -33,6 +33,8 @@ QuantizedTensor QuantizedTensor::empty(const QuantSpec& spec, int64_t rows, int6
         Tensor::empty({ceil_div(rows, block.rows), ceil_div(columns, block.columns)},
                       spec.block_scale == BlockScale::fp32 ? DType::fp32 : DType::u8, device);
   }
+  if (spec.zero_point != ZeroPoint::none)
+    matrix.zero_points = Tensor::empty(matrix.block_scales.shape(), DType::fp32, device);
   if (spec.tensor_scale != TensorScale::none) matrix.tensor_scale = Tensor::empty({}, DType::fp32, device);
   return matrix;
 }
@@ -49,9 +51,30 @@ BlockShape QuantizedTensor::block() const {
   return {extent(spec.block.rows, rows), extent(spec.block.columns, columns)};
 }
 
+QuantizedTensor QuantizedTensor::slice(int64_t first, int64_t count) const {
+  QuantizedTensor view = *this;
+  const int64_t height = block().rows;
+  for (Tensor* per_block : {&view.block_scales, &view.zero_points}) {
+    if (per_block->defined()) *per_block = per_block->slice(first / height, ceil_div(count, height));
+  }
+  view.codes = codes.slice(first, count);
+  view.rows = count;
+  return view;
+}
+
+QuantizedTensor QuantizedTensor::to(Device device) const {
+  return {spec,
+          rows,
+          columns,
+          codes.to(device),
+          block_scales.to(device),
+          tensor_scale.to(device),
+          zero_points.to(device)};
+}
+
 int64_t QuantizedTensor::bytes() const {
   int64_t total = 0;
-  for (const Tensor* part : {&codes, &block_scales, &tensor_scale})
+  for (const Tensor* part : {&codes, &block_scales, &tensor_scale, &zero_points})
     total += part->defined() ? part->bytes() : 0;
   return total;
 }

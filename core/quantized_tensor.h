@@ -18,6 +18,7 @@ struct QuantizedTensor {
   Tensor codes;
   Tensor block_scales;  // one per block, row-major; bytes for E8M0 and E4M3
   Tensor tensor_scale;  // an FP32 scalar
+  Tensor zero_points;   // FP32, one per block
 
   static QuantizedTensor empty(const QuantSpec& spec, int64_t rows, int64_t columns, Device device);
   // A floating tensor as it is, sharing its elements.
@@ -27,6 +28,9 @@ struct QuantizedTensor {
   // The block's extent in this matrix: at least 1, and no more than the axis.
   BlockShape block() const;
   int64_t bytes() const;
+  // A view of some rows. `first` starts a block, unless one block spans all rows.
+  QuantizedTensor slice(int64_t first, int64_t count) const;
+  QuantizedTensor to(Device device) const;
 };
 
 }  // namespace mantissa

@@ -47,7 +47,8 @@ std::string read_header(const File& file) {
           file.path(), file.size());
   std::string start(kLengthBytes, '\0');
   file.read(0, kLengthBytes, start.data());
-  require(start != "version ", "{} is a Git LFS pointer, not the weights; run `git lfs pull`", file.path());
+  require(start != "version ", "{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
+          file.path());
   uint64_t length = 0;
   file.read(0, kLengthBytes, &length);
   require(length <= kMaxJsonBytes,
@@ -109,6 +110,12 @@ Tensor SafetensorsReader::read(const StoredTensor& tensor) const {
   const auto dtype = tensor.floating_dtype();
   Tensor content = dtype ? Tensor::empty(tensor.shape, *dtype) : Tensor::empty({tensor.bytes()}, DType::u8);
   file_.read(offsets_.at(tensor.name), content.bytes(), content.data());
+  return content;
+}
+
+Tensor SafetensorsReader::read(const StoredTensor& tensor, int64_t first, int64_t count) const {
+  Tensor content = Tensor::empty({count}, tensor.floating_dtype().value_or(DType::u8));
+  file_.read(offsets_.at(tensor.name) + first * size_of(content.dtype()), content.bytes(), content.data());
   return content;
 }
 

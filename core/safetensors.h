@@ -38,6 +38,8 @@ class SafetensorsReader {
 
   // A floating tensor in its own dtype and shape, and any other as its bytes.
   Tensor read(const StoredTensor& tensor) const;
+  // Some elements of a floating tensor, flat.
+  Tensor read(const StoredTensor& tensor, int64_t first, int64_t count) const;
 
  private:
   File file_;

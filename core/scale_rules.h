@@ -3,6 +3,7 @@
 // From a largest magnitude (amax) to a scale. A "scale" multiplies elements to give values; a
 // "multiplier" takes values to elements.
 
+#include <cmath>
 #include "core/codec.h"
 #include "core/quant_spec.h"
 
@@ -76,6 +77,27 @@ MANTISSA_HOST_DEVICE float fp32_block_scale(float amax, const ElementFormat& ele
   if (!is_finite(amax)) return 1.0F;
   const float reach = larger(full_scale(element), static_cast<float>(-element.lowest));
   return smaller(larger(amax / full_scale(element), kSmallestNormalFloat), scale_ceiling(reach));
+}
+
+struct AsymmetricGrid {
+  float scale, zero_point;
+};
+
+// Spreads an integer's codes from a block's lowest value to its highest.
+MANTISSA_HOST_DEVICE AsymmetricGrid asymmetric_grid(float low, float high, int bits, ZeroPoint kind) {
+  if (!is_finite(low) || !is_finite(high)) return {1, 0};
+  const auto steps = static_cast<float>((1 << bits) - 1);
+  const auto lowest = static_cast<float>(-(1 << (bits - 1)));
+  if (kind == ZeroPoint::whole) {
+    low = smaller(low, 0.0F);
+    high = larger(high, 0.0F);
+  }
+  // The floor keeps the zero point of a nearly constant block small enough for 16 bits.
+  const float floor = larger(larger(-low, high) * 0x1p-10F, kSmallestNormalFloat);
+  const float scale = smaller(larger(high / steps - low / steps, floor),
+                              scale_ceiling(kind == ZeroPoint::whole ? steps : 2048));
+  const float zero_point = lowest - low / scale;
+  return {scale, kind == ZeroPoint::whole ? smaller(rintf(zero_point), lowest + steps) : zero_point};
 }
 
 // Entry `index` of an array of stored block scales.

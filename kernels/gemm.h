@@ -11,6 +11,11 @@ struct GemmOptions {
   bool transpose_b = false;
   Tensor bias{};            // FP32, one value for each column of the result
   bool accumulate = false;  // add to `out`, which must then be FP32
+
+  // One token through a layer, as in generation. Reading `b` is then all the work.
+  bool is_row_product(const QuantizedTensor& a) const {
+    return a.rows == 1 && !transpose_a && transpose_b && !accumulate;
+  }
 };
 
 // out = a × b, for operands in any two formats. The stored values are multiplied as they are and summed in

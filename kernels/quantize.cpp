@@ -1,5 +1,6 @@
 #include "kernels/quantize.h"
 
+#include "kernels/asymmetric.h"
 #include "kernels/backend.h"
 #include "kernels/layout.h"
 #include "kernels/reduce.h"
@@ -55,7 +56,13 @@ QuantizedTensor quantize(const Tensor& x, const QuantSpec& spec, const QuantizeO
   if (spec.element == element_of(x.dtype())) return QuantizedTensor::plain(x);
   const QuantizeKernels& kernels = checked_backend(x, spec, options);
   QuantizedTensor out = QuantizedTensor::empty(spec, x.rows(), x.columns(), x.device());
-  kernels.quantize(x, needs_amax(spec, options) ? amax(x) : Tensor(), options, out);
+  if (spec.zero_point == ZeroPoint::none) {
+    kernels.quantize(x, needs_amax(spec, options) ? amax(x) : Tensor(), options, out);
+  } else {
+    require(options.rounding == Rounding::nearest_even,
+            "quantize: a format with a zero point rounds to nearest");
+    backend<AsymmetricKernels>(x.device()).quantize(x, options.non_finite, out);
+  }
   return out;
 }
 

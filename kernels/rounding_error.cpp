@@ -23,16 +23,6 @@ void add(RoundingError& error, double before, double after, double reach) {
   error.clipped += reach > 0 && std::abs(before) > reach ? 1 : 0;
 }
 
-// `first` starts a block, unless one block spans all rows.
-QuantizedTensor rows_of(QuantizedTensor matrix, int64_t first, int64_t count) {
-  const int64_t height = matrix.block().rows;
-  if (matrix.block_scales.defined())
-    matrix.block_scales = matrix.block_scales.slice(first / height, ceil_div(count, height));
-  matrix.codes = matrix.codes.slice(first, count);
-  matrix.rows = count;
-  return matrix;
-}
-
 Tensor columns_as_rows(const Tensor& matrix, int64_t first, int64_t count) {
   const Tensor columns = Tensor::empty({matrix.rows(), count}, matrix.dtype(), matrix.device());
   copy_along(1, count, matrix, first, columns, 0);
@@ -45,7 +35,7 @@ RoundingError measure_rounding(const Tensor& original, const QuantizedTensor& ro
   const QuantSpec& spec = rounded.spec;
   // A scale that is no power of two is itself rounded, and may leave the largest value just outside.
   const bool exact_scales = spec.block_scale != BlockScale::fp32 && spec.tensor_scale == TensorScale::none;
-  const double reach = double{full_scale(spec.element)} *
+  const double reach = (spec.zero_point != ZeroPoint::none ? 0 : double{full_scale(spec.element)}) *
                        (rounded.tensor_scale.defined() ? rounded.tensor_scale.item() : 1) *
                        (exact_scales ? 1 : 1 + 1e-6);
   const std::vector<float> before = original.to_floats();
@@ -74,7 +64,7 @@ RoundingError sample_rounding(const Tensor& original, const QuantizedTensor& rou
     const int64_t count = std::min(height, rounded.rows - first);
     const Tensor band =
         transposed ? columns_as_rows(original.matrix(), first, count) : original.matrix().slice(first, count);
-    error += measure_rounding(band, rows_of(rounded, first, count));
+    error += measure_rounding(band, rounded.slice(first, count));
     if (original.dtype() == DType::fp16 && rounded.spec.element == element_of(DType::fp16))
       error.underflowed += std::ranges::count(band.to_floats(), 0.0F);
   }

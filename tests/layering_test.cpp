@@ -20,7 +20,7 @@ std::vector<std::pair<std::string, std::string>> includes_in(const std::filesyst
 }
 
 TEST(Layering, AFolderIncludesOnlyFromThoseBeforeIt) {
-  const Words order{"core", "kernels", "autograd", "nn", "optim", "parallel", "recipes", "tests"};
+  const Words order{"core", "kernels", "autograd", "nn", "optim", "parallel", "quant", "recipes", "tests"};
   for (auto folder = order.begin(); folder + 1 != order.end(); ++folder) {
     for (const auto& [file, included] : includes_in(source_folder() / *folder)) {
       EXPECT_EQ(std::find(folder + 1, order.end(), included.substr(1, included.find('/') - 1)), order.end())

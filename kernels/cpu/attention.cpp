@@ -172,6 +172,39 @@ void differentiate_softmax(float* scores, float* gradients, int64_t keys, int64_
   }
 }
 
+// The newest token alone, as in generation. It reads the cache in place, where a block of queries would copy
+// it.
+float attend_once(const HeadMath& math, const HeadRows query, const HeadRows keys, const HeadRows values,
+                  const HeadRows out) {
+  const auto [scaled, weights, mixed] = scratch(math.width, math.keys + kLanes, math.width);
+  math.read(query, 0, 1, math.scale, scaled);
+  float peak = kMinusInfinity;
+  for (int64_t key = 0; key < math.keys; ++key) {
+    Floats sum = zeros();
+    for_lanes(math.size, [&, scaled = scaled](int64_t i, auto lanes) MANTISSA_INLINE {
+      sum = hn::MulAdd(keys.first.load(key * keys.stride + i, lanes), load(scaled + i), sum);
+      values.first.prefetch(key * values.stride + i);
+    });
+    weights[key] = sum_of(sum);
+    peak = std::max(peak, weights[key]);
+  }
+  Floats totals = zeros();
+  for (int64_t key = 0; key < math.keys; key += kLanes) {
+    store(first_lanes(decay(load(weights + key) - splat(peak)), math.keys - key), weights + key);
+    totals = totals + load(weights + key);
+  }
+  std::fill_n(mixed, math.width, 0.0F);
+  for (int64_t key = 0; key < math.keys; ++key) {
+    const Floats weight = splat(weights[key]);
+    for (int64_t i = 0; i < math.size; i += kLanes)
+      store(hn::MulAdd(values.first.load(key * values.stride + i), weight, load(mixed + i)), mixed + i);
+  }
+  const float total = sum_of(totals);
+  math.write(
+      mixed, 0, 1, [&](int64_t /*query*/) { return 1 / total; }, out);
+  return peak + std::log(total);
+}
+
 class Attention final : public kernels::AttentionKernels {
  public:
   void forward(const Tensor& qkv, const AttentionSpec& spec,
@@ -184,6 +217,12 @@ class Attention final : public kernels::AttentionKernels {
       const int64_t head = task % heads.queries;
       const int64_t key_column =
           memory.columns() - 2 * heads.key_columns() + head / (heads.queries / heads.keys) * heads.size;
+      if (math.tokens == 1) {
+        out.log_weights.data<float>()[task] = attend_once(
+            math, {qkv, sequence, head * heads.size}, {memory, sequence, key_column},
+            {memory, sequence, key_column + heads.key_columns()}, {out.values, sequence, head * heads.size});
+        return;
+      }
       const int64_t all = math.keys * math.width;
       const int64_t few = kQueries * math.width;
       const auto [keys, values, block, transposed, scores] =

@@ -29,10 +29,54 @@ HWY_INLINE void spread_over_columns(int64_t first_block, int64_t skipped, int64_
   }
 }
 
+template <class Use>
+HWY_INLINE void with_minifloat_decoder(const ElementFormat& element, const Use& use) {
+  const int gap = 8 - element.exponent_bits;
+  const int dropped = 23 - element.mantissa_bits;
+  const Ints field = splat_bits(((1U << (element.bits - 1)) - 1) << dropped);
+  const Ints bias = splat_bits((126 + min_exponent(element)) << 23);
+  const Floats smallest_normal = splat(power_of_two(min_exponent(element)));
+  const Floats largest = splat(max_value(element));
+  const bool has_specials = element.specials != ElementFormat::Specials::none;
+  const bool has_infinity = element.specials == ElementFormat::Specials::ieee;
+  use([=](Ints top) MANTISSA_INLINE {
+    const Floats normal = as_floats((hn::ShiftRightSame(top, gap) & field) + bias);
+    // Read as a normal number, a subnormal code gives the mean of its value and the smallest normal.
+    Floats magnitude = hn::Min(normal, hn::MulSub(normal, splat(2), smallest_normal));
+    if (has_specials) {
+      const Floats special = normal | as_floats(splat_bits(has_infinity ? kInfinityBits : kNanBits));
+      magnitude = hn::IfThenElse(magnitude > largest, special, magnitude);
+    }
+    return hn::CopySignToAbs(magnitude, as_floats(top));
+  });
+}
+
+// Gives `use` the function from packed codes, each in the top bits of its lane, to their values.
+template <class Use>
+HWY_INLINE void with_decoder(const ElementFormat& element, const Use& use) {
+  if (element.kind == ElementFormat::Kind::minifloat) return with_minifloat_decoder(element, use);
+  const int unused_bits = 32 - element.bits;
+  if (element.kind == ElementFormat::Kind::integer) {
+    const Floats step = splat(power_of_two(-element.fraction_bits));
+    return use([=](Ints top) MANTISSA_INLINE {
+      return hn::ConvertTo(kFloats, hn::ShiftRightSame(top, unused_bits)) * step;
+    });
+  }
+  const float* table = element.codebook.data();
+  use([=](Ints top) MANTISSA_INLINE {
+    const Ints code = shift_in_zeros(top, unused_bits);
+    if constexpr (kLanes == 16) return hn::TableLookupLanes(load(table), hn::IndicesFromVec(kFloats, code));
+    return hn::GatherIndex(kFloats, table, code);
+  });
+}
+
 // Reads one range of columns, row by row. The values have their block scale, but not the tensor's.
 class RowDecoder {
  public:
-  // `first` is a multiple of the lane count, and `scales` has room for `count` floats and one vector.
+  // The floats that `scales` needs for so many columns.
+  static int64_t room(int64_t count) { return 2 * (count + kLanes); }
+
+  // `first` is a multiple of the lane count.
   RowDecoder(const QuantizedTensor& matrix, int64_t first, int64_t count, float* scales)
       : matrix_(matrix),
         element_(matrix.spec.element),
@@ -42,7 +86,8 @@ class RowDecoder {
         stride_(matrix.codes.columns()),
         blocks_per_row_(ceil_div(matrix.columns, block_.columns)),
         first_block_(first / block_.columns),
-        scales_(matrix.block_scales.defined() ? scales : nullptr) {
+        scales_(matrix.block_scales.defined() ? scales : nullptr),
+        zero_points_(matrix.zero_points.defined() ? scales + count + kLanes : nullptr) {
     if (element_.packed()) prepare_unpacking();
   }
 
@@ -57,17 +102,8 @@ class RowDecoder {
   template <class Sink>
   HWY_INLINE void read(int64_t first_row, int64_t rows, const Sink& sink) {
     if (!element_.packed()) return read_plain(first_row, rows, sink);
-    if (element_.kind == ElementFormat::Kind::minifloat) return read_minifloats(first_row, rows, sink);
-    const int unused_bits = 32 - element_.bits;
-    if (element_.kind == ElementFormat::Kind::integer) {
-      const Floats step = splat(power_of_two(-element_.fraction_bits));
-      return read_packed(first_row, rows, sink, [&](Ints top) MANTISSA_INLINE {
-        return hn::ConvertTo(kFloats, hn::ShiftRightSame(top, unused_bits)) * step;
-      });
-    }
-    read_packed(first_row, rows, sink, [&](Ints top) MANTISSA_INLINE {
-      return hn::GatherIndex(kFloats, element_.codebook.data(), shift_in_zeros(top, unused_bits));
-    });
+    with_decoder(element_,
+                 [&](const auto& value_of) MANTISSA_INLINE { read_packed(first_row, rows, sink, value_of); });
   }
 
  private:
@@ -96,28 +132,6 @@ class RowDecoder {
     }
   }
 
-  template <class Sink>
-  HWY_INLINE void read_minifloats(int64_t first_row, int64_t rows, const Sink& sink) {
-    const int gap = 8 - element_.exponent_bits;
-    const int dropped = 23 - element_.mantissa_bits;
-    const Ints field = splat_bits(((1U << (element_.bits - 1)) - 1) << dropped);
-    const Ints bias = splat_bits((126 + min_exponent(element_)) << 23);
-    const Floats smallest_normal = splat(power_of_two(min_exponent(element_)));
-    const Floats largest = splat(max_value(element_));
-    const bool has_specials = element_.specials != ElementFormat::Specials::none;
-    const bool has_infinity = element_.specials == ElementFormat::Specials::ieee;
-    read_packed(first_row, rows, sink, [&](Ints top) MANTISSA_INLINE {
-      const Floats normal = as_floats((hn::ShiftRightSame(top, gap) & field) + bias);
-      // Read as a normal number, a subnormal code gives the mean of its value and the smallest normal.
-      Floats magnitude = hn::Min(normal, hn::MulSub(normal, splat(2), smallest_normal));
-      if (has_specials) {
-        const Floats special = normal | as_floats(splat_bits(has_infinity ? kInfinityBits : kNanBits));
-        magnitude = hn::IfThenElse(magnitude > largest, special, magnitude);
-      }
-      return hn::CopySignToAbs(magnitude, as_floats(top));
-    });
-  }
-
   template <class Sink, class FromTopBits>
   HWY_INLINE void read_packed(int64_t first_row, int64_t rows, const Sink& sink,
                               const FromTopBits& value_of) {
@@ -126,13 +140,14 @@ class RowDecoder {
     const int64_t count = count_;
     const int64_t vector_bytes = kLanes * element_.bits / 8;
     const float* scales = scales_;
+    const float* zero_points = zero_points_;
     for (int64_t row = 0; row < rows; ++row) {
       if (scales != nullptr) load_scales(first_row + row);
       const uint8_t* codes =
           matrix_.codes.data<uint8_t>() + (first_row + row) * stride_ + first_ * element_.bits / 8;
       for (int64_t i = 0; i < count; i += kLanes, codes += vector_bytes) {
-        const Floats elements =
-            value_of(hn::TableLookupBytes(hn::LoadDup128(kAllBytes, codes), sources) << shifts);
+        Floats elements = value_of(hn::TableLookupBytes(hn::LoadDup128(kAllBytes, codes), sources) << shifts);
+        if (zero_points != nullptr) elements = elements - load(zero_points + i);
         sink(row, i, scales != nullptr ? elements * load(scales + i) : elements);
       }
     }
@@ -142,15 +157,16 @@ class RowDecoder {
     if (row >= scaled_from_ && row < scaled_from_ + block_.rows) return;
     const int64_t block_row = block_.rows == 1 ? row : row / block_.rows;
     scaled_from_ = block_row * block_.rows;
-    const std::byte* stored = matrix_.block_scales.data();
-    const auto spread = [&](BlockScale format) MANTISSA_INLINE {
+    const auto spread = [&](BlockScale format, const Tensor& per_block, float* out) MANTISSA_INLINE {
       spread_over_columns(block_row * blocks_per_row_ + first_block_, first_ - first_block_ * block_.columns,
-                          block_.columns, count_, scales_, [&](int64_t index) MANTISSA_INLINE {
-                            return read_block_scale(format, stored, index);
-                          });
+                          block_.columns, count_, out,
+                          [format, stored = per_block.data()](int64_t index)
+                              MANTISSA_INLINE { return read_block_scale(format, stored, index); });
     };
     const BlockScale format = matrix_.spec.block_scale;
-    format == BlockScale::e8m0 ? spread(BlockScale::e8m0) : spread(format);
+    format == BlockScale::e8m0 ? spread(BlockScale::e8m0, matrix_.block_scales, scales_)
+                               : spread(format, matrix_.block_scales, scales_);
+    if (zero_points_ != nullptr) spread(BlockScale::fp32, matrix_.zero_points, zero_points_);
   }
 
   const QuantizedTensor& matrix_;
@@ -162,6 +178,7 @@ class RowDecoder {
   int64_t blocks_per_row_;
   int64_t first_block_;
   float* scales_;
+  float* zero_points_;
   int64_t scaled_from_ = INT64_MAX / 2;  // the first row of the blocks whose scales are loaded
   std::array<int32_t, kLanes> sources_{};
   std::array<int32_t, kLanes> shifts_{};

@@ -14,6 +14,7 @@
 
 #include "kernels/cpu/decode-inl.h"
 #include "kernels/cpu/multiply-inl.h"
+#include "kernels/cpu/row_product.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mantissa::cpu::HWY_NAMESPACE {
@@ -81,7 +82,7 @@ class TileProduct {
   void compute(int64_t depth, int64_t slab, const Destination& result) {
     const bool needs_partial_sums = depth > slab && result.out.fp32() == nullptr;
     const auto [panels, strip, scales, partial_sums] =
-        scratch(width_ * slab, kStripRows * slab, std::max(width_, kMaxDepth) + kLanes,
+        scratch(width_ * slab, kStripRows * slab, RowDecoder::room(std::max(width_, kMaxDepth)),
                 needs_partial_sums ? tile_.rows * width_ : 0);
     panels_ = panels;
     strip_ = strip;
@@ -202,6 +203,7 @@ class Gemm final : public kernels::GemmKernels {
  public:
   void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
             const GemmOptions& options) const override {
+    if (options.is_row_product(a)) return cpu::multiply_row(a, b, out, options);
     const Destination result = destination_of(a, b, out, options);
     if (const GemmRoute route = route_for(a.spec, b.spec); route != GemmRoute::own_fp32) {
       const DType dtype = route == GemmRoute::onednn_bf16 ? DType::bf16 : DType::fp32;

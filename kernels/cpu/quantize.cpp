@@ -99,7 +99,7 @@ class Band {
     if (out_.spec.block_scale == BlockScale::fp32) {
       float* scales = out_.block_scales.data<float>() + first;
       for (int64_t i = 0; i < blocks; ++i) {
-        scales[i] = fp32_block_scale(values[i], element_);
+        scales[i] = fp32_block_scale(values[i] * out_.spec.reach, element_);
         values[i] = 1 / scales[i];
       }
       return;
@@ -225,7 +225,7 @@ class Quantize final : public kernels::QuantizeKernels {
     const int64_t columns = matrix.columns;
     parallel_ranges(matrix.rows, rows_per_task(columns), [&, scale, columns](int64_t first, int64_t last) {
       const Values results = Values(out) + first * columns;
-      RowDecoder(matrix, 0, columns, scratch(columns + kLanes)[0])
+      RowDecoder(matrix, 0, columns, scratch(RowDecoder::room(columns))[0])
           .read(first, last - first, [&](int64_t row, int64_t i, Floats v) MANTISSA_INLINE {
             results.store(row * columns + i, v * splat(scale), std::min(kLanes, columns - i));
           });

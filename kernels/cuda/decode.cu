@@ -1,33 +1,70 @@
 #include "kernels/cuda/decode.h"
 
+#include "kernels/cuda/combine.h"
 #include "kernels/cuda/encoder.h"
 #include "kernels/cuda/packed_matrix.h"
 
 namespace mantissa::cuda {
 namespace {
 
-__global__ void decode_kernel(MatrixGrid grid, const __grid_constant__ PackedMatrix matrix, Values out) {
-  const int bits = matrix.spec.element.bits;
-  const Place place = grid.place();
-  const uint64_t stream = place.count > 0 ? load_codes(matrix.codes_at(place.row, place.column), bits) : 0;
-  auto& value_of_code = shared<std::array<float, kThreads>>();
-  if (threadIdx.x < 1U << bits) value_of_code[threadIdx.x] = decode(matrix.spec.element, threadIdx.x);
-  __syncthreads();
-  if (place.count == 0) return;
+using ValueOfCode = std::array<float, kThreads>;
 
-  Pack pack = pack_of([&](int i) { return value_of_code[stream >> (i * bits) & ((1U << bits) - 1)]; });
-  if (matrix.block_scales != nullptr) {
-    const auto scale_of = [&](int i) {
-      return read_block_scale(matrix.spec.block_scale, matrix.block_scales,
-                              matrix.block_at(place.row, place.column + i));
+// Every thread of the block must call it.
+__device__ const ValueOfCode& values_of_codes(const ElementFormat& element) {
+  auto& values = shared<ValueOfCode>();
+  if (threadIdx.x < 1U << element.bits) values[threadIdx.x] = decode(element, threadIdx.x);
+  __syncthreads();
+  return values;
+}
+
+// With the block scales, but not the tensor's.
+__device__ __forceinline__ Pack decode_pack(const PackedMatrix& matrix, const ValueOfCode& values,
+                                            uint64_t stream, Place place) {
+  const int bits = matrix.spec.element.bits;
+  Pack pack = pack_of([&](int i) { return values[stream >> (i * bits) & ((1U << bits) - 1)]; });
+  if (matrix.block_scales == nullptr) return pack;
+  const auto for_each_element = [&](BlockScale format, const void* per_block) {
+    const auto of = [&](int i) {
+      return read_block_scale(format, per_block, matrix.block_at(place.row, place.column + i));
     };
-    const float first = scale_of(0);
+    const float first = of(0);
     const bool alike = matrix.packs_lie_in_one_block();
-    unrolled([&](int i) { pack[i] *= alike || i >= place.count ? first : scale_of(i); });
+    return pack_of([&](int i) { return alike || i >= place.count ? first : of(i); });
+  };
+  if (matrix.zero_points != nullptr) {
+    const Pack zero_points = for_each_element(BlockScale::fp32, matrix.zero_points);
+    unrolled([&](int i) { pack[i] -= zero_points[i]; });
   }
+  const Pack scales = for_each_element(matrix.spec.block_scale, matrix.block_scales);
+  return pack_of([&](int i) { return pack[i] * scales[i]; });
+}
+
+__global__ void decode_kernel(MatrixGrid grid, const __grid_constant__ PackedMatrix matrix, Values out) {
+  const Place place = grid.place();
+  const uint64_t stream =
+      place.count > 0 ? load_codes(matrix.codes_at(place.row, place.column), matrix.spec.element.bits) : 0;
+  const ValueOfCode& values = values_of_codes(matrix.spec.element);
+  if (place.count == 0) return;
+  Pack pack = decode_pack(matrix, values, stream, place);
   if (matrix.tensor_scale != nullptr)
     unrolled([&, scale = *matrix.tensor_scale](int i) { pack[i] *= scale; });
   out.store(place.row * grid.columns + place.column, place.count, pack);
+}
+
+// A warp for each row of the matrix.
+__global__ void row_product_kernel(Values x, const __grid_constant__ PackedMatrix matrix, const float* bias,
+                                   Values out) {
+  const ValueOfCode& values = values_of_codes(matrix.spec.element);
+  const int64_t row = thread_number() / kWarp;
+  if (row >= matrix.rows) return;
+  float sum = 0;
+  for (int64_t column = int64_t{lane()} * kPack; column < matrix.columns; column += int64_t{kWarp} * kPack) {
+    const Place place{row, column, count_from(column, matrix.columns)};
+    const uint64_t stream = load_codes(matrix.codes_at(row, column), matrix.spec.element.bits);
+    sum += dot(x.load(column, place.count), decode_pack(matrix, values, stream, place));
+  }
+  sum = across_lanes(sum, Add()) * (matrix.tensor_scale != nullptr ? *matrix.tensor_scale : 1);
+  if (lane() == 0) out.store(row, 1, {sum + (bias != nullptr ? bias[row] : 0)});
 }
 
 }  // namespace
@@ -37,6 +74,11 @@ void decode_packed(const QuantizedTensor& matrix, bool with_tensor_scale, const 
   if (!with_tensor_scale) packed.tensor_scale = nullptr;
   const MatrixGrid grid(matrix.rows, matrix.columns);
   launch(decode_kernel, grid, grid, packed, out);
+}
+
+void multiply_row(const Tensor& x, const QuantizedTensor& matrix, const Tensor& bias, const Tensor& out) {
+  launch(row_product_kernel, {ceil_div(matrix.rows, kThreads / kWarp)}, x, PackedMatrix(matrix),
+         bias.data<float>(), out);
 }
 
 }  // namespace mantissa::cuda

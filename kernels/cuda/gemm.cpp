@@ -148,6 +148,8 @@ class Gemm final : public kernels::GemmKernels {
  public:
   void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
             const GemmOptions& options) const override {
+    if (options.is_row_product(a) && b.spec.element.packed())
+      return multiply_row(kernels::dequantize(a), b, options.bias, out);
     const GemmRoute route =
         choose_gemm_route(a.spec, b.spec, gpu().capability, !options.transpose_a && options.transpose_b);
     const Path path{route,

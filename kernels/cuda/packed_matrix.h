@@ -16,7 +16,8 @@ struct PackedMatrix {
         blocks_per_row(matrix.block_scales.columns()),
         codes(matrix.codes.data<uint8_t>()),
         block_scales(matrix.block_scales.data<uint8_t>()),
-        tensor_scale(matrix.tensor_scale.data<float>()) {}
+        tensor_scale(matrix.tensor_scale.data<float>()),
+        zero_points(matrix.zero_points.data<float>()) {}
 
   __device__ uint8_t* codes_at(int64_t row, int64_t column) const {
     return codes + row * row_bytes + column / 8 * spec.element.bits;
@@ -32,6 +33,7 @@ struct PackedMatrix {
   uint8_t* codes;
   uint8_t* block_scales;
   float* tensor_scale;
+  float* zero_points;
 };
 
 }  // namespace mantissa::cuda

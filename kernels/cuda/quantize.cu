@@ -63,7 +63,7 @@ struct Target {
   // Returns the block's multiplier, and stores its scale unless `block` is negative.
   __device__ float scale_block(float block_amax, TensorScaling tensor, int64_t block) const {
     if (matrix.spec.block_scale == BlockScale::fp32) {
-      const float scale = fp32_block_scale(block_amax, matrix.spec.element);
+      const float scale = fp32_block_scale(block_amax * matrix.spec.reach, matrix.spec.element);
       if (block >= 0) reinterpret_cast<float*>(matrix.block_scales)[block] = scale;
       return 1 / scale;
     }
@@ -265,7 +265,9 @@ class Quantize final : public kernels::QuantizeKernels {
     quantize_fused({x}, amax, options, {}, {out, {}});
   }
 
-  bool fuses(const QuantSpec& spec) const override { return spec.element.packed(); }
+  bool fuses(const QuantSpec& spec) const override {
+    return spec.element.packed() && spec.zero_point == ZeroPoint::none;
+  }
 
   void quantize_fused(const kernels::Activated& activated, const Tensor& amax,
                       const QuantizeOptions& over_columns, const QuantizeOptions& over_rows,
