@@ -5,7 +5,9 @@
 
 namespace mantissa {
 
-// linear(activation(x)), with the same bits. On a GPU the activation's result is quantised without being
+Var activate(const Var& x, const kernels::Activation& activation);
+
+// linear(activate(x)), with the same bits. On a GPU the activation's result is quantised without being
 // stored.
 Var activated_linear(const Var& x, const kernels::Activation& activation, Parameter& weight, Parameter* bias);
 

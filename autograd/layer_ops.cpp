@@ -40,7 +40,7 @@ Var activated_linear(const Var& x, const kernels::Activation& activation, Parame
                          wanted = x.needs_gradient()](std::span<const Tensor> arrived) {
     const Tensor& gradient = arrived[0];
     const Tensor at_input = wanted ? Tensor::empty(shape, dtype, gradient.device()) : Tensor();
-    if (bias != nullptr) kernels::add_rows_to(gradient, bias->gradient());
+    if (bias != nullptr && !bias->is_frozen()) kernels::add_rows_to(gradient, bias->gradient());
     layer->backward(gradient, saved, at_input);
     return std::vector{wanted ? input.backward(at_input) : Tensor()};
   };
@@ -97,11 +97,12 @@ Var rope(const Var& qkv, const Heads& heads, const Tensor& turns) {
                 });
 }
 
-Var swiglu(const Var& gate_up) {
-  return record("swiglu", kernels::swiglu(gate_up.value()), {gate_up},
-                [input = gate_up.value()](const Tensor& gradient) {
-                  return std::vector{kernels::swiglu_backward(input, gradient)};
-                });
+Var activate(const Var& x, const kernels::Activation& activation) {
+  const kernels::Activated input{x.value(), activation};
+  return record(activation.gated ? "swiglu" : "activation", input.value(), {x},
+                [input](const Tensor& gradient) { return std::vector{input.backward(gradient)}; });
 }
+
+Var swiglu(const Var& gate_up) { return activate(gate_up, {.gated = true}); }
 
 }  // namespace mantissa

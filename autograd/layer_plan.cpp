@@ -19,11 +19,13 @@ constexpr uint64_t kFixedSigns = 0xD7E8D7E8D7E8D7E8;
 
 LayerPlan::LayerPlan(Parameter& weight, const Recipe& recipe, DType compute, const ScaleTable* table,
                      std::vector<ScaleTable::Entry>* delayed)
-    : weight_(weight), compute_(compute), table_(table) {
+    : weight_(weight), compute_(compute), straight_through_(recipe.straight_through), table_(table) {
   const auto operand_at = [&](int index, int use) {
     const GemmSpec gemm = recipe.gemms()[index / 2];
     OperandSpec spec = index % 2 == 0 ? gemm.left : gemm.right;
-    if (use == 2) spec.format = spec.format.transposed();  // that GEMM sums over the tensor's rows
+    // The second GEMM sums over the tensor's rows.
+    if (use == 2 && (!straight_through_ || kOperandNames[index] == "gradient"))
+      spec.format = spec.format.transposed();
     return Operand{spec, fmt::format("{}/{}/{}", weight.name(), kOperandNames[index], use), gemm.rotation,
                    index};
   };
@@ -45,11 +47,17 @@ LayerPlan::LayerPlan(Parameter& weight, const Recipe& recipe, DType compute, con
 
 kernels::SummedOverRows LayerPlan::forward(const kernels::Activated& x, const Tensor& bias, const Tensor& out,
                                            bool saves) {
-  kernels::Orientations input = quantize(x, input_, {.first = true, .second = saves});
   const Communicator* others = ranks_along(Split::Along::inputs);
-  kernels::gemm(input.over_columns, weights(out.columns(), {.first = true, .second = false}).over_columns,
-                out,
-                {.transpose_b = true, .bias = others == nullptr || others->rank() == 0 ? bias : Tensor()});
+  const Tensor own_bias = others == nullptr || others->rank() == 0 ? bias : Tensor();
+  kernels::Orientations input;
+  if (const auto packed = ParameterHome::of(weight_).packed()) {
+    packed->multiply(x.value(), own_bias, table_ != nullptr ? table_->non_finite() : Tensor(), out);
+  } else {
+    input = quantize(x, input_, {.first = true, .second = saves && !weight_.is_frozen()});
+    const QuantizedTensor weight = weights(out.columns(), {.first = true, .second = false}).over_columns;
+    kernels::gemm(operand_of(input.over_columns), operand_of(weight), out,
+                  {.transpose_b = true, .bias = own_bias});
+  }
   if (others != nullptr) others->sum(out);
   return std::move(input.over_rows);
 }
@@ -58,17 +66,19 @@ void LayerPlan::backward(const Tensor& gradient, const kernels::SummedOverRows& 
                          const Tensor& input_gradient, const Tensor& weight_gradient) {
   if (LayerWatch* watch = current_pass().watch) watch->before_backward(weight_, saved_input, gradient);
   const auto [over_columns, over_rows] =
-      quantize({gradient}, gradient_, {.first = input_gradient.defined(), .second = true});
+      quantize({gradient}, gradient_, {.first = input_gradient.defined(), .second = !weight_.is_frozen()});
   Pending beside_the_last_gemm;
   if (input_gradient.defined()) {
     const kernels::SummedOverRows weight =
         weights(gradient.columns(), {.first = false, .second = true}).over_rows;
-    kernels::gemm(over_columns, weight.matrix, input_gradient, {.transpose_b = weight.transposed});
+    kernels::gemm(over_columns, operand_of(weight.matrix), input_gradient,
+                  {.transpose_b = weight.transposed});
     if (const Communicator* others = ranks_along(Split::Along::outputs))
       beside_the_last_gemm = others->sum(input_gradient);
   }
+  if (weight_.is_frozen()) return;
   kernels::gemm(
-      over_rows.matrix, saved_input.matrix,
+      over_rows.matrix, operand_of(saved_input.matrix),
       weight_gradient.defined()
           ? weight_gradient
           : leading(ParameterHome::of(weight_).gradient(), weight_.local_shape().with(0, gradient.columns())),
@@ -144,6 +154,16 @@ kernels::Orientations LayerPlan::quantize(const kernels::Activated& x, const Use
       uses.alike() ? kernels::Reading() : reading_of(uses.second, x.shape(), wanted.batched);
   const kernels::Reading* second = uses.alike() ? &first : &own_second;
   LayerWatch* watch = current_pass().watch;
+  if (straight_through_ && &uses != &gradient_ && first.spec.element.packed()) {
+    const Tensor source = x.value();
+    const QuantizedTensor codes =
+        &uses == &weights_ ? as_exported(source) : kernels::quantize(source, first.spec, first.options);
+    if (watch != nullptr) {
+      for (const Operand* operand : {&uses.first, &uses.second})
+        watch->rounded(weight_, operand->index, source, codes, false);
+    }
+    return {codes, {wanted.second ? codes : QuantizedTensor()}};
+  }
   if (watch == nullptr && uses.first.rotation.size == 1 && uses.second.rotation.size == 1)
     return kernels::quantize_both(x, wanted.first ? &first : nullptr, wanted.second ? second : nullptr);
 
@@ -163,10 +183,35 @@ kernels::Orientations LayerPlan::quantize(const kernels::Activated& x, const Use
   return out;
 }
 
+// Where tensor parallelism cuts through a block, the grid is still that of the whole matrix.
+QuantizedTensor LayerPlan::as_exported(const Tensor& master) const {
+  const ParameterHome& home = ParameterHome::of(weight_);
+  const kernels::Reading reading = reading_of(weights_.first, master.shape(), false);
+  const auto& [rows, columns] = reading.spec.block;
+  const Communicator* across = ranks_along(Split::Along::inputs);
+  const bool blocks_are_whole =
+      reading.spec.tensor_scale == TensorScale::none && rows == 1 &&
+      (across == nullptr ||
+       (columns > 0 && std::ranges::all_of(weight_.split()->sections, [&, width = columns](int64_t size) {
+          return size % (width * across->size()) == 0;
+        })));
+  if (home.split_over() == nullptr || blocks_are_whole)
+    return kernels::quantize(master, reading.spec, reading.options);
+  return QuantizedTensor::plain(home.own_part(
+      kernels::dequantize(kernels::quantize(home.joined(master), reading.spec, reading.options))));
+}
+
+QuantizedTensor LayerPlan::operand_of(const QuantizedTensor& matrix) const {
+  return straight_through_ || weight_.is_packed() ? for_tensor_cores(matrix, compute_) : matrix;
+}
+
 kernels::Orientations LayerPlan::weights(int64_t outputs, Wanted wanted) {
   ParameterHome& home = ParameterHome::of(weight_);
+  if (const auto packed = home.packed()) return {{}, {packed->matrix()}};
+  const DType source =
+      straight_through_ && weights_.first.spec.format.element.packed() ? DType::fp32 : compute_;
   const auto quantized = [&](bool first, bool second) {
-    return quantize({leading(home.value(compute_), weight_.local_shape().with(0, outputs))}, weights_,
+    return quantize({leading(home.value(source), weight_.local_shape().with(0, outputs))}, weights_,
                     {first, second, false});
   };
   if (home.is_passing()) {

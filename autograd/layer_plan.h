@@ -30,7 +30,8 @@ class LayerPlan {
   LayerPlan(Parameter& weight, const Recipe& recipe, DType compute, const ScaleTable* table = nullptr,
             std::vector<ScaleTable::Entry>* delayed = nullptr);
 
-  // Writes x·Wᵀ + bias. If `saves`, returns `x` as the weight gradient will need it, packed.
+  // Writes x·Wᵀ + bias. If `saves` and the weight is trained, returns `x` as the weight gradient will need
+  // it, packed.
   kernels::SummedOverRows forward(const kernels::Activated& x, const Tensor& bias, const Tensor& out,
                                   bool saves);
   // Writes the input's gradient unless that is undefined. Adds to `weight_gradient`, by default the weight's
@@ -71,12 +72,15 @@ class LayerPlan {
   // What the operand is rounded from; its GEMM sums over `axis`.
   Tensor rotated(const Tensor& x, const Operand& operand, int axis) const;
   kernels::Orientations quantize(const kernels::Activated& x, const Uses& uses, Wanted wanted) const;
+  QuantizedTensor operand_of(const QuantizedTensor& matrix) const;
   kernels::Orientations weights(int64_t outputs, Wanted wanted);
+  QuantizedTensor as_exported(const Tensor& master) const;
   // The ranks whose partial results make up that of a GEMM which sums over this side of the weight, if any.
   const Communicator* ranks_along(Split::Along side) const;
 
   Parameter& weight_;
   DType compute_;
+  bool straight_through_;
   const ScaleTable* table_;
   Uses input_, weights_, gradient_;
   kernels::Orientations quantized_weights_;

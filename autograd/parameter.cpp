@@ -75,15 +75,30 @@ Tensor Parameter::gathered() const { return ParameterHome::of(*this).gathered();
 
 void Parameter::assign(const Initializer& values, uint64_t seed) {
   require(values != nullptr, "{}: there are no values to assign", name_);
+  require(!is_packed() || (!has_value() && !packed_source_), "{} is packed, and takes no other values",
+          name_);
   if (has_value()) return home_->assign(values, RandomStream::named(seed, name_));
   initializer_ = values;
 }
 
-Tensor Parameter::gradient() { return leading(ParameterHome::of(*this).gradient(), local_shape_); }
+void Parameter::freeze(const std::optional<QuantSpec>& format) {
+  frozen_ = true;
+  if (!format) return;
+  format->validate();
+  require(coverage_ == Coverage::recipe && shape_.rank() == 2 && format->element.packed(),
+          "{} cannot be packed in {}; that takes a linear layer's weight, and 8 bits or fewer", name_,
+          describe(*format));
+  require(!packed_source_, "{} is quantised already", name_);
+  packed_format_ = format;
+}
+
+Tensor Parameter::gradient() {
+  return frozen_ ? Tensor() : leading(ParameterHome::of(*this).gradient(), local_shape_);
+}
 
 Parameter::operator Var() {
   require(local_shape_ == shape_, "{} is split over the ranks, so only its linear layer can use it", name_);
-  return is_recording() ? GradientSlot::attach(value(), this) : Var(value());
+  return is_recording() && !frozen_ ? GradientSlot::attach(value(), this) : Var(value());
 }
 
 }  // namespace mantissa

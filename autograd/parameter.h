@@ -10,6 +10,7 @@
 #include "autograd/var.h"
 #include "core/philox.h"
 #include "core/pinned.h"
+#include "core/quant_spec.h"
 
 namespace mantissa {
 
@@ -23,6 +24,7 @@ Initializer copy_of(Tensor values);
 
 class Parameter;
 class ParameterHome;
+struct PackedWeight;
 
 // How tensor parallelism cuts a linear layer. One that is cut along its outputs gives each rank some of the
 // features. Those may pass through ops that keep features apart, and must end in a layer that is cut alike
@@ -94,7 +96,13 @@ class Parameter : Pinned {
   // Replaces the values, or the starting values if there are none yet.
   void assign(const Initializer& values, uint64_t seed = 1);
 
-  // The FP32 sum of the gradients so far. Inside an `Engine` it bears the loss scale.
+  // Keeps it out of training: it gets no master, gradient or moments. A linear layer's weight may also be
+  // rounded to a `format`, and then stays packed in memory. Call it before making the `Engine`.
+  void freeze(const std::optional<QuantSpec>& format = {});
+  bool is_frozen() const { return frozen_; }
+  bool is_packed() const { return packed_format_ || packed_source_; }
+
+  // The FP32 sum of the gradients so far, undefined if frozen. Inside an `Engine` it bears the loss scale.
   Tensor gradient();
 
   // For use in any op.
@@ -102,12 +110,16 @@ class Parameter : Pinned {
 
  private:
   friend class ParameterHome;
+  friend class FrozenHome;
 
   std::string name_;
   Shape shape_, local_shape_;
   Initializer initializer_;
   Coverage coverage_;
   std::optional<Split> split_;
+  bool frozen_ = false;
+  std::optional<QuantSpec> packed_format_;
+  std::function<PackedWeight()> packed_source_;  // instead of the initializer
   std::shared_ptr<ParameterHome> home_;
 };
 

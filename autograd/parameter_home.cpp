@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "autograd/frozen_home.h"
 #include "core/check.h"
 #include "kernels/elementwise.h"
 
@@ -44,7 +45,10 @@ void ParameterHome::move_in(Parameter& parameter, std::shared_ptr<ParameterHome>
   parameter.local_shape_ = local_shape;
 }
 
-void ParameterHome::move_to_own_tensors(Parameter& parameter, uint64_t seed, Device device) {
+void ParameterHome::move_to_own_tensors(Parameter& parameter, uint64_t seed, Device device, DType compute) {
+  if (parameter.is_frozen())
+    return FrozenHome::move_in(parameter, std::make_shared<FrozenHome>(parameter.shape(), device, compute),
+                               seed);
   move_in(parameter, std::make_shared<OwnTensors>(parameter.shape(), device), parameter.shape(), seed);
 }
 

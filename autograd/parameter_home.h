@@ -1,5 +1,6 @@
 #pragma once
 
+#include "autograd/packed_weight.h"
 #include "autograd/parameter.h"
 #include "core/communicator.h"
 #include "core/quantized_tensor.h"
@@ -17,7 +18,9 @@ class ParameterHome {
   // Gives `home` the parameter's values, or else its starting values.
   static void move_in(Parameter& parameter, std::shared_ptr<ParameterHome> home, const Shape& local_shape,
                       uint64_t seed);
-  static void move_to_own_tensors(Parameter& parameter, uint64_t seed, Device device);
+  // If it is frozen and a matrix, it is held in `compute`.
+  static void move_to_own_tensors(Parameter& parameter, uint64_t seed, Device device,
+                                  DType compute = DType::fp32);
 
   // Flat, with this rank's part of the parameter in front, and then zeros.
   virtual Tensor value(DType dtype) = 0;
@@ -33,6 +36,11 @@ class ParameterHome {
   virtual bool is_passing() const { return false; }
   // The matrix as its layer quantises it, if that is how it travels.
   virtual QuantizedTensor codes() { return {}; }
+  // A frozen linear layer's weight, if it is held packed.
+  virtual std::optional<PackedWeight> packed() { return {}; }
+  // Every tensor-parallel rank gives its FP32 part of a split parameter, and gets the whole. And back.
+  virtual Tensor joined(const Tensor& part) const { return part; }
+  virtual Tensor own_part(const Tensor& whole) const { return whole; }
   // The ranks that hold the other parts, if there are any.
   virtual const Communicator* split_over() const { return nullptr; }
 };

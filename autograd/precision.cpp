@@ -28,6 +28,8 @@ struct Preset {
   bool loss_scaling = false;
   double fallback_tail = 0;
   GridPull pull{};
+  bool straight_through = false;
+  ZeroPoint input_zero_point = ZeroPoint::none;
 };
 
 using enum DType;
@@ -106,6 +108,16 @@ constexpr auto kPresets = std::to_array<Preset>({
      .noisy = Noisy::gradients,
      .rotations = {{{}, {}, {16}}},
      .fallback_tail = 0.15},
+    {.name = "qat-int4", .input = "bf16", .weight = "int4", .gradient = "bf16", .straight_through = true},
+    {.name = "qat-int8", .input = "bf16", .weight = "int8", .gradient = "bf16", .straight_through = true},
+    {.name = "qat-w4a8",
+     .input = "int8",
+     .weight = "int4",
+     .gradient = "bf16",
+     .straight_through = true,
+     .input_zero_point = ZeroPoint::whole},
+    {.name = "qat-mxfp4", .input = "bf16", .weight = "mxfp4", .gradient = "bf16", .straight_through = true},
+    {.name = "qat-nvfp4", .input = "bf16", .weight = "nvfp4", .gradient = "bf16", .straight_through = true},
 });
 
 // Clipping would bias what stochastic rounding is there to keep unbiased.
@@ -124,6 +136,9 @@ Recipe recipe_of(const Preset& row) {
   };
   Recipe recipe = Recipe::of(operand(row.input, row.block), operand(row.weight, row.weight_block),
                              operand(row.gradient, row.block));
+  recipe.straight_through = row.straight_through;
+  recipe.forward.left.format.zero_point = recipe.weight_gradient.right.format.zero_point =
+      row.input_zero_point;
   for (GemmSpec* gemm : {&recipe.input_gradient, &recipe.weight_gradient}) {
     if (row.noisy != Noisy::none) make_stochastic(gemm->left);
     if (row.noisy == Noisy::backward) make_stochastic(gemm->right);
@@ -141,7 +156,43 @@ void set_rule(Recipe& recipe, ScaleRule rule) {
   }
 }
 
+void set_group(Recipe& recipe, int64_t size) {
+  for (OperandSpec* weight : {&recipe.forward.right, &recipe.input_gradient.right})
+    weight->format = weight->format.with_group_size(size);
+}
+
+Recipe as_exported(const Recipe& recipe) {
+  if (!recipe.straight_through) return {};
+  const auto kept = [](const OperandSpec& operand) {
+    return operand.format.element.packed() ? operand : OperandSpec();
+  };
+  Recipe exported = Recipe::of(kept(recipe.forward.left), kept(recipe.forward.right), {});
+  exported.straight_through = true;
+  return exported;
+}
+
+void validate_straight_through(const Recipe& recipe) {
+  require(
+      recipe.forward.left == recipe.weight_gradient.right &&
+          recipe.forward.right == recipe.input_gradient.right,
+      "with straight_through, backward reads the forward operands; set `input` and `weight` for both GEMMs");
+  for (const OperandSpec& operand : {recipe.forward.left, recipe.forward.right}) {
+    require(operand.rounding == Rounding::nearest_even && operand.format.tensor_scale != TensorScale::delayed,
+            "straight_through rounds as an export does: to nearest, and without delayed scales");
+  }
+  require(std::ranges::all_of(recipe.gemms(), [](const GemmSpec& gemm) { return gemm.rotation.size == 1; }),
+          "straight_through takes no rotation");
+}
+
 void validate_recipe(const Recipe& recipe) {
+  if (recipe.straight_through) validate_straight_through(recipe);
+  const std::array summed_over_rows{recipe.input_gradient.right, recipe.weight_gradient.left,
+                                    recipe.weight_gradient.right};
+  require(std::ranges::all_of(
+              summed_over_rows,
+              [](const OperandSpec& operand) { return operand.format.zero_point == ZeroPoint::none; }) ||
+              (recipe.straight_through && recipe.weight_gradient.left.format.zero_point == ZeroPoint::none),
+          "a zero point is for the forward GEMM's operands");
   for (const GemmSpec& gemm : recipe.gemms()) {
     gemm.left.format.validate();
     gemm.right.format.validate();
@@ -188,7 +239,33 @@ void Precision::set_scale_rule(ScaleRule rule) {
   for (Override& change : overrides) set_rule(change.recipe, rule);
 }
 
+void Precision::set_group_size(int64_t size) {
+  set_group(recipe, size);
+  for (Override& change : overrides) set_group(change.recipe, size);
+}
+
+bool Precision::is_qat() const {
+  return recipe.straight_through || std::ranges::any_of(overrides, [](const Override& change) {
+           return change.recipe.straight_through;
+         });
+}
+
+Precision Precision::finished() const {
+  Precision last = *this;
+  last.qat_start = 1;
+  for (Override& change : last.overrides) change.from_step = 1;
+  if (!is_qat()) return last;
+  last.recipe = as_exported(recipe);
+  for (Override& change : last.overrides) change.recipe = as_exported(change.recipe);
+  last.compute = fp32;
+  last.fallback = {};
+  last.masters = true;
+  last.pull = {};
+  return last;
+}
+
 void Precision::validate() const {
+  require(qat_start >= 1, "--qat-start counts steps from 1, not {}", qat_start);
   require(is_floating(compute), "the compute dtype {} is not floating-point", compute);
   require(!fallback.element.packed(), "the fallback format needs 16 bits or more");
   require(masters || compute != fp32,

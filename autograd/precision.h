@@ -39,6 +39,9 @@ struct Recipe {
   GemmSpec forward{};          // X · Wᵀ
   GemmSpec input_gradient{};   // G · W
   GemmSpec weight_gradient{};  // Gᵀ · X
+  // Quantisation-aware training. The weight is rounded from its FP32 master, as an export rounds it, and
+  // backward reads the forward GEMM's operands as they are, as if rounding had a slope of 1.
+  bool straight_through = false;
 
   // Each of the three tensors has one format, in both GEMMs that read it.
   static Recipe of(const OperandSpec& input, const OperandSpec& weight, const OperandSpec& gradient);
@@ -84,6 +87,12 @@ struct Precision {
 
   // Applies to every operand in an MX format.
   void set_scale_rule(ScaleRule rule);
+  // Applies to every weight with FP32 block scales; 0 is a whole row.
+  void set_group_size(int64_t size);
+  // As a run in it ends, with every switch made. After quantisation-aware training, that is as the export
+  // runs: in FP32, but for the rounded operands.
+  Precision finished() const;
+  bool is_qat() const;
   // Throws if it contradicts itself.
   void validate() const;
 
@@ -94,6 +103,7 @@ struct Precision {
   bool loss_scaling = false;
   bool masters = true;  // without them, each update's result is rounded to `compute`
   GridPull pull;
+  int64_t qat_start = 1;  // before this step, `straight_through` layers take the fallback
 
   // Which layer takes which recipe; of these three, a later one wins.
   double fallback_tail = 0;          // this share of the layers, the last ones, takes the fallback

@@ -16,26 +16,6 @@ namespace {
 
 Recipe uniform(const QuantSpec& format) { return Recipe::of({format}, {format}, {format}); }
 
-bool names_layer(const std::vector<std::string>& patterns, const Parameter& weight) {
-  const std::string layer = layer_name(weight);
-  return std::ranges::any_of(
-      patterns, [&](const std::string& pattern) { return fnmatch(pattern.c_str(), layer.c_str(), 0) == 0; });
-}
-
-void require_matches(std::string_view origin, const std::vector<std::string>& patterns,
-                     const std::vector<const Parameter*>& weights) {
-  for (const std::string& pattern : patterns) {
-    if (std::ranges::any_of(weights,
-                            [&](const Parameter* weight) { return names_layer({pattern}, *weight); }))
-      continue;
-    std::string layers;
-    for (const Parameter* weight : weights) {
-      if (layers.size() < 60) layers.append(" ").append(layer_name(*weight));
-    }
-    fail("{} '{}' matches no linear layer; the first ones are{}", origin, pattern, layers);
-  }
-}
-
 std::string in_words(const OperandSpec& operand) {
   return describe(operand.format) + (operand.rounding == Rounding::stochastic ? ", stochastic" : "");
 }
@@ -57,14 +37,35 @@ std::string layer_name(const Parameter& weight) {
              : "";
 }
 
+bool names_layer(const std::vector<std::string>& patterns, const Parameter& weight) {
+  const std::string layer = layer_name(weight);
+  return !layer.empty() && std::ranges::any_of(patterns, [&](const std::string& pattern) {
+    return fnmatch(pattern.c_str(), layer.c_str(), 0) == 0;
+  });
+}
+
+void require_matching_layers(std::string_view origin, const std::vector<std::string>& patterns,
+                             const std::vector<Parameter*>& weights) {
+  for (const std::string& pattern : patterns) {
+    if (std::ranges::any_of(weights,
+                            [&](const Parameter* weight) { return names_layer({pattern}, *weight); }))
+      continue;
+    std::string layers;
+    for (const Parameter* weight : weights) {
+      if (layers.size() < 60 && !layer_name(*weight).empty()) layers.append(" ").append(layer_name(*weight));
+    }
+    fail("{} '{}' matches no linear layer; the first ones are{}", origin, pattern, layers);
+  }
+}
+
 PrecisionPlan::PrecisionPlan(Precision precision, const std::vector<Parameter*>& parameters, Device device)
     : precision_(std::move(precision)), device_(device) {
   precision_.validate();
   std::ranges::copy_if(parameters, std::back_inserter(linear_weights_),
                        [](const Parameter* weight) { return !layer_name(*weight).empty(); });
-  require_matches("--exclude", precision_.exclude, linear_weights_);
+  require_matching_layers("--exclude", precision_.exclude, parameters);
   for (const Override& change : precision_.overrides)
-    require_matches("the override of", change.layers, linear_weights_);
+    require_matching_layers("the override of", change.layers, parameters);
 
   int64_t before_tail = std::ssize(linear_weights_) -
                         std::llround(precision_.fallback_tail * static_cast<double>(linear_weights_.size()));
@@ -94,6 +95,13 @@ std::vector<PrecisionPlan::Phase> PrecisionPlan::phases_of(const Parameter& weig
     std::erase_if(phases, [&](const Phase& phase) { return phase.from_step >= change.from_step; });
     if (phases.empty() || phases.back().recipe != change.recipe)
       phases.push_back({change.from_step, change.recipe});
+  }
+  for (auto phase = phases.begin(); phase != phases.end() && phase->from_step < precision_.qat_start;
+       ++phase) {
+    if (!phase->recipe.straight_through) continue;
+    const Recipe later = std::exchange(phase->recipe, fallback);
+    if (phase + 1 == phases.end() || (phase + 1)->from_step > precision_.qat_start)
+      phase = phases.insert(phase + 1, {precision_.qat_start, later}) - 1;
   }
   return phases;
 }

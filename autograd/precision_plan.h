@@ -54,5 +54,9 @@ class PrecisionPlan : Pinned {
 
 // The name that patterns match: "blocks.0.mlp.up". Empty unless the weight is a linear layer's.
 std::string layer_name(const Parameter& weight);
+bool names_layer(const std::vector<std::string>& patterns, const Parameter& weight);
+// Throws if a pattern matches no linear layer.
+void require_matching_layers(std::string_view origin, const std::vector<std::string>& patterns,
+                             const std::vector<Parameter*>& weights);
 
 }  // namespace mantissa

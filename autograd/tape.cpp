@@ -104,7 +104,11 @@ bool saves_for_backward() { return is_recording() && open_tape->mode != Recordin
 std::vector<Var> record_many(Op op, std::vector<Tensor> results, const std::vector<Var>& inputs,
                              ManyBackward backward) {
   for (const Tensor& result : results) current_pass().inspect(result, "the result of", op);
-  if (!is_recording() || (op.parameter == nullptr && std::ranges::none_of(inputs, &Var::needs_gradient))) {
+  const auto trains = [](const Parameter* parameter) {
+    return parameter != nullptr && !parameter->is_frozen();
+  };
+  if (!is_recording() ||
+      (!trains(op.parameter) && !trains(op.bias) && std::ranges::none_of(inputs, &Var::needs_gradient))) {
     return {results.begin(), results.end()};
   }
   Node node{.op = std::move(op),

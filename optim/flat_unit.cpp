@@ -99,7 +99,10 @@ Tensor flat_zeros(int64_t length, DType dtype, Device device) {
 std::vector<FlatUnit> cut_into_units(const std::vector<Parameter*>& parameters, const UnitOptions& options) {
   require(!parameters.empty(), "the model has no parameters; declare each with `this` as its owner");
   Segments all;
-  for (Parameter* parameter : parameters) all.push_back(segment_of(*parameter, options));
+  for (Parameter* parameter : parameters) {
+    if (!parameter->is_frozen()) all.push_back(segment_of(*parameter, options));
+  }
+  require(!all.empty(), "every parameter of the model is frozen, so there is nothing to train");
   std::vector<FlatUnit> units = options.slices == 1 && options.tensor_ranks == 1
                                     ? buckets(all, options.device)
                                     : one_for_each_matrix(all, options.tensor_ranks > 1);

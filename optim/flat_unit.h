@@ -48,7 +48,8 @@ struct UnitOptions {
   bool keeps_weights = true;
 };
 
-// In the order of the parameters, small ones first. The masters are zero, and the gradients absent.
+// Of the parameters that are not frozen, in their order, small ones first. The masters are zero, and the
+// gradients absent.
 std::vector<FlatUnit> cut_into_units(const std::vector<Parameter*>& parameters, const UnitOptions& options);
 
 // On every thread, since touching fresh pages is most of the start-up.

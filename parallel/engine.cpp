@@ -38,12 +38,15 @@ double bytes_of_weights(const Module& model, const EngineOptions& options, int r
   const DType compute = options.precision.compute;
   const double each = static_cast<double>(size_of(compute)) / (layout.shard == Shard::full ? slices : 1) +
                       (compute == DType::fp32 ? 0 : 4 / slices);
-  double elements = 0;
+  double bytes = 0;
   for (const Parameter* parameter : model.parameters()) {
-    elements +=
+    const double frozen = (parameter->is_packed() ? 0.5 : static_cast<double>(size_of(compute))) /
+                          (layout.shard == Shard::full ? slices : 1);
+    bytes +=
+        (parameter->is_frozen() ? frozen : each) *
         static_cast<double>(local_shape(*parameter, 0, static_cast<int>(layout.tensor_parallel)).elements());
   }
-  return each * elements;
+  return bytes;
 }
 
 }  // namespace

@@ -28,6 +28,8 @@ struct EngineOptions {
   int64_t max_skips_in_a_row = 25;
   std::optional<Device> device{};  // by default a GPU, if there is one
   Layout layout{};
+  // Linear layers' weights that are zero get no gradient, and so stay zero. This holds a pruned model's mask.
+  bool keep_zeros = false;
 };
 
 // Runs the model on part of a batch. It is called once for each pass, and sometimes more, so it should have
@@ -69,7 +71,8 @@ class Engine : Pinned {
   int64_t samples() const;
   Device device() const;
 
-  // The mean loss in the engine's precision, without dropout. It changes no bit of training.
+  // The mean loss in the engine's precision, without dropout; in quantisation-aware training, the loss of the
+  // export. It changes no bit of training.
   Evaluation evaluate(const Batches& batches, const LossFunction& loss);
   Evaluation evaluate(const Batch& batch, const LossFunction& loss);
 

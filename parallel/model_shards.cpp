@@ -4,37 +4,14 @@
 #include <numeric>
 #include <utility>
 
+#include "autograd/frozen_home.h"
 #include "autograd/parameter_home.h"
 #include "core/check.h"
 #include "kernels/elementwise.h"
-#include "kernels/layout.h"
 #include "kernels/reduce.h"
+#include "parallel/split_parts.h"
 
 namespace mantissa {
-namespace {
-
-Tensor join_parts(const Parameter& parameter, const Tensor& own, const Communicator& ranks) {
-  const int axis = parameter.split()->axis();
-  int64_t longest = 0;
-  for (int rank = 0; rank < ranks.size(); ++rank)
-    longest = std::max(longest, local_shape(parameter, rank, ranks.size()).elements());
-  const Tensor parts = Tensor::empty({longest * ranks.size()}, DType::fp32, own.device());
-  leading(ranks.own_slice(parts), own.shape()).copy_from(own);
-  ranks.gather_slices(parts);
-  Tensor whole = Tensor::empty(parameter.shape(), DType::fp32, own.device());
-  const int64_t inner = whole.shape().product(axis + 1, whole.shape().rank());
-  for (int rank = 0; rank < ranks.size(); ++rank) {
-    const Tensor part =
-        leading(parts.slice(longest * rank, longest), local_shape(parameter, rank, ranks.size()));
-    for (int64_t done = 0; const Part::Span& span : Part::of(parameter, rank, ranks.size()).spans) {
-      kernels::copy_along(axis, span.count / inner, part, done, whole, span.first / inner);
-      done += span.count / inner;
-    }
-  }
-  return whole;
-}
-
-}  // namespace
 
 class ModelShards::Home final : public ParameterHome, Pinned {
  public:
@@ -65,8 +42,14 @@ class ModelShards::Home final : public ParameterHome, Pinned {
       shards_->mesh.shards->own_slice(masters).copy_from(unit_.masters);
       shards_->mesh.shards->gather_slices(masters);
     }
-    const Tensor own = leading(within(masters), segment_.shape);
-    return unit_.is_split ? join_parts(*segment_.parameter, own, *split_over()) : own;
+    return joined(leading(within(masters), segment_.shape));
+  }
+
+  Tensor joined(const Tensor& part) const override {
+    return unit_.is_split ? join_parts(*segment_.parameter, part, *split_over()) : part;
+  }
+  Tensor own_part(const Tensor& whole) const override {
+    return unit_.is_split ? cut_part(*segment_.parameter, whole, *split_over()) : whole;
   }
 
   void assign(const Initializer& values, const RandomStream& stream) override {
@@ -98,6 +81,47 @@ class ModelShards::Home final : public ParameterHome, Pinned {
   const FlatUnit::Segment& segment_;
 };
 
+// Every rank holds a frozen parameter, but for matrices when the weights are sharded.
+class ModelShards::Frozen final : public FrozenHome {
+ public:
+  Frozen(std::shared_ptr<ModelShards> shards, const Parameter& parameter, const Layout& layout, DType compute,
+         Device device)
+      : FrozenHome(local_shape(parameter, shards->mesh.tensor->rank(), shards->mesh.tensor->size()), device,
+                   compute),
+        shards_(std::move(shards)),
+        parameter_(parameter),
+        is_split_(parameter.split() && shards_->mesh.tensor->size() > 1),
+        is_sliced_(layout.shard == Shard::full && shards_->mesh.shards->size() > 1 &&
+                   parameter.shape().rank() >= 2) {}
+
+  bool is_spread() const override { return is_split_ || is_sliced_; }
+  bool is_passing() const override { return is_sliced_; }
+  const Communicator* split_over() const override { return is_split_ ? shards_->mesh.tensor.get() : nullptr; }
+  Tensor joined(const Tensor& part) const override {
+    return is_split_ ? join_parts(parameter_, part, *split_over()) : part;
+  }
+  Tensor own_part(const Tensor& whole) const override {
+    return is_split_ ? cut_part(parameter_, whole, *split_over()) : whole;
+  }
+
+ private:
+  void store(const Tensor& bulk) override {
+    if (!is_sliced_) return FrozenHome::store(bulk);
+    index_ = shards_->weights.add_frozen(bulk);
+    elements_ = bulk.elements();
+  }
+
+  Tensor fetch() override {
+    return is_sliced_ ? shards_->weights.frozen(index_).slice(0, elements_) : FrozenHome::fetch();
+  }
+
+  std::shared_ptr<ModelShards> shards_;
+  const Parameter& parameter_;
+  bool is_split_, is_sliced_;
+  size_t index_ = 0;
+  int64_t elements_ = 0;
+};
+
 std::shared_ptr<ModelShards> ModelShards::of(Module& model, const World& world, const Layout& layout,
                                              DType compute, uint64_t seed, Device device) {
   auto shards = std::make_shared<ModelShards>(model, world, layout, compute, device);
@@ -108,6 +132,11 @@ std::shared_ptr<ModelShards> ModelShards::of(Module& model, const World& world, 
       home->moving_in = false;
       shards->unit_of_[segment.parameter] = unit;
     }
+  }
+  for (Parameter* parameter : model.parameters()) {
+    if (parameter->is_frozen())
+      FrozenHome::move_in(*parameter, std::make_shared<Frozen>(shards, *parameter, layout, compute, device),
+                          seed);
   }
   for (size_t unit = 0; unit < shards->units.size(); ++unit) shards->weights.refresh(unit);
   return shards;

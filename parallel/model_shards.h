@@ -34,6 +34,7 @@ class ModelShards : Pinned {
 
  private:
   class Home;
+  class Frozen;
 
   std::unordered_map<const Parameter*, size_t> unit_of_;
   size_t homes_ = 0;

@@ -32,6 +32,10 @@ float assumed_count(const Batch& batch) {
       std::max(batch.targets.defined() ? batch.targets.elements() : 0, batch.samples()));
 }
 
+bool has_met_non_finite(PrecisionPlan& plan) {
+  return plan.scales().non_finite().to(Device::cpu).ints()[0] != 0;
+}
+
 class Gathering : Pinned {
  public:
   explicit Gathering(WeightGathers& weights, bool training) : weights_(weights) {
@@ -50,7 +54,10 @@ Trainer::Trainer(const World& world, Module& model, const EngineOptions& options
       device(device),
       plan(options.precision, model.parameters(), device),
       shards_(ModelShards::of(model, world, options.layout, options.precision.compute, options.seed, device)),
-      mesh_(shards_->mesh) {}
+      mesh_(shards_->mesh) {
+  if (options.precision.is_qat())
+    export_plan_.emplace(options.precision.finished(), model.parameters(), device);
+}
 
 void Trainer::run_on(Device device, FunctionRef<void()> body) {
   device == Device::cpu ? cpu::with_team(body) : body();
@@ -69,6 +76,7 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
     scales.commit(adamw.loss_scales());
   }
   const Tensor totals = accumulate(batch, loss, {});
+  if (options.keep_zeros) mask_gradients_of_zeros();
   shards_->add_gradient_squares(totals.slice(2, 1));
   mesh_.world->sum(totals);
   mesh_.world->maximum(scales.signals());
@@ -107,17 +115,18 @@ void Trainer::watch_passes(const Batch& batch, const LossFunction& loss, LayerWa
 
 Evaluation Trainer::evaluate(const Batches& batches, const LossFunction& loss) {
   const NoTape not_training;
-  begin_passes();
+  PrecisionPlan& in_force = export_plan_ ? *export_plan_ : plan;
+  begin_passes(in_force);
   std::array<double, 2> own{};
   std::string culprit;
   for (int64_t index = 0; index < batches.count && culprit.empty(); ++index) {
-    for_each_pass(batches.at(index), {}, [&](const Batch& part, bool /*last*/) {
+    for_each_pass(batches.at(index), {.plan = &in_force}, [&](const Batch& part, bool /*last*/) {
       const Loss terms = loss(part);
       own[0] += terms.sum().value().item();
       own[1] += terms.count().item();
       // The ranks that share these samples can only run them again together.
       if (!culprit.empty() ||
-          mesh_.tensor->largest(!std::isfinite(own[0]) || has_met_non_finite() ? 1 : 0) == 0)
+          mesh_.tensor->largest(!std::isfinite(own[0]) || has_met_non_finite(in_force) ? 1 : 0) == 0)
         return;
       current_pass().first_non_finite = &culprit;
       loss(part).sum();
@@ -125,8 +134,9 @@ Evaluation Trainer::evaluate(const Batches& batches, const LossFunction& loss) {
     });
   }
   shards_->turns.rest();
+  if (export_plan_) export_plan_->forget_weights();
   if (mesh_.tensor->rank() != 0) own = {};
-  if (has_met_non_finite() || !culprit.empty()) own[0] = NAN;
+  if (has_met_non_finite(in_force) || !culprit.empty()) own[0] = NAN;
   std::array<double, 2> all{};
   for (const std::string& bytes :
        mesh_.world->gather({reinterpret_cast<const char*>(own.data()), sizeof own})) {
@@ -166,10 +176,11 @@ void Trainer::continue_from(int64_t step, int64_t sample) {
 }
 
 // Whatever came before, an exception or an assignment to a parameter included, leaves no trace.
-void Trainer::begin_passes() {
+void Trainer::begin_passes(PrecisionPlan& in_force) {
   plan.forget_weights();
-  plan.scales().signals().zero();
-  shards().weights.quantize_slices(plan);
+  in_force.forget_weights();
+  in_force.scales().signals().zero();
+  shards().weights.quantize_slices(in_force);
 }
 
 // This rank's share of the batch, in passes of nearly equal size. A rank may have none.
@@ -181,8 +192,7 @@ void Trainer::for_each_pass(const Batch& batch, Pass pass, FunctionRef<void(cons
       share, options.micro_batch > 0 ? std::min(options.micro_batch, batch.samples()) : batch.samples());
   pass.seed = options.seed;
   pass.step = steps;
-  pass.plan = &plan;
-  const Autocast autocast(options.precision.compute);
+  const Autocast autocast(pass.plan->precision().compute);
   const Batch own = batch.slice(first, share).to(device);
   for (int64_t index = 0; index < passes; ++index) {
     pass.first_sample = first + share * index / passes;
@@ -196,7 +206,8 @@ void Trainer::for_each_pass(const Batch& batch, Pass pass, FunctionRef<void(cons
 // Leaves the batch's gradients in the units' slices. Returns this rank's share of the sum of losses and of
 // their count, and a zero.
 Tensor Trainer::accumulate(const Batch& batch, const LossFunction& loss, Pass pass) {
-  begin_passes();
+  begin_passes(plan);
+  pass.plan = &plan;
   shards_->gradients.clear();
   Tensor totals = Tensor::zeros({3}, DType::fp32, device);
   const auto add_to = [&](int64_t total, const Tensor& term) {
@@ -223,7 +234,18 @@ Tensor Trainer::accumulate(const Batch& batch, const LossFunction& loss, Pass pa
   return totals;
 }
 
-bool Trainer::has_met_non_finite() { return plan.scales().non_finite().to(Device::cpu).ints()[0] != 0; }
+void Trainer::mask_gradients_of_zeros() {
+  for (const FlatUnit& unit : shards_->units) {
+    for (const FlatUnit::Segment& segment : unit.segments) {
+      const FlatUnit::Overlap own = unit.overlap(segment);
+      if (own.count == 0 || layer_name(*segment.parameter).empty()) continue;
+      const Tensor gradients = unit.gradients.slice(own.in_slice, own.count);
+      const Tensor magnitudes =
+          kernels::unary(kernels::Unary::abs, unit.masters.slice(own.in_slice, own.count));
+      gradients.copy_from(kernels::unary_backward(kernels::Unary::relu, magnitudes, gradients));
+    }
+  }
+}
 
 // Repeats the step's passes while looking at every tensor.
 void Trainer::give_up(const StepReport& report, const Batch& batch, const LossFunction& loss) {

@@ -35,12 +35,13 @@ class Trainer : Pinned {
 
  private:
   void update(const kernels::StepEvidence& evidence, const Batch& batch, double lr);
-  void begin_passes();
+  void begin_passes(PrecisionPlan& in_force);
   void for_each_pass(const Batch& batch, Pass pass, FunctionRef<void(const Batch&, bool last)> run);
   Tensor accumulate(const Batch& batch, const LossFunction& loss, Pass pass);
-  bool has_met_non_finite();
+  void mask_gradients_of_zeros();
   [[noreturn]] void give_up(const StepReport& report, const Batch& batch, const LossFunction& loss);
 
+  std::optional<PrecisionPlan> export_plan_;  // for validation, in quantisation-aware training
   std::shared_ptr<ModelShards> shards_;
   const Mesh& mesh_;
   std::optional<Optimizer> optimizer_;

@@ -10,7 +10,7 @@ namespace mantissa {
 struct Request {
   // In rising priority. A sum waits until nobody needs weights, so that ranks which are out of step still
   // share it.
-  enum class Kind : uint8_t { rest, last_sum, sum, codes, working, masters };
+  enum class Kind : uint8_t { rest, last_sum, sum, codes, working, masters, frozen };
 
   Kind kind;
   size_t unit = 0;

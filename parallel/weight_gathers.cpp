@@ -39,6 +39,19 @@ QuantizedTensor WeightGathers::codes(size_t unit) {
   return matrix;
 }
 
+size_t WeightGathers::add_frozen(const Tensor& whole) {
+  const int64_t length = round_up(ceil_div(whole.elements(), shards_.size()), 16);
+  const int64_t first = std::min(length * shards_.rank(), whole.elements());
+  const int64_t count = std::min(length, whole.elements() - first);
+  frozen_slices_.push_back(Tensor::zeros({length}, whole.dtype(), whole.device()));
+  frozen_slices_.back().slice(0, count).copy_from(whole.slice(first, count));
+  return frozen_slices_.size() - 1;
+}
+
+Tensor WeightGathers::frozen(size_t index) {
+  return in_pass() ? fetch({Request::Kind::frozen, index}) : begin({Request::Kind::frozen, index}).whole;
+}
+
 void WeightGathers::serve(Request request) { begin(request); }
 
 void WeightGathers::quantize_slices(const PrecisionPlan& plan) {
@@ -69,19 +82,26 @@ void WeightGathers::settle() {
   for (Pending& refresh : refreshes_) refresh.join();
 }
 
+Tensor WeightGathers::slice_for(Request request) const {
+  switch (request.kind) {
+    case Request::Kind::frozen: return frozen_slices_[request.unit];
+    case Request::Kind::codes: return quantized_slices_[request.unit].codes.flat();
+    case Request::Kind::masters: return units_[request.unit].masters;
+    default: return units_[request.unit].working();
+  }
+}
+
 WeightGathers::Gathered WeightGathers::begin(Request request) const {
-  const FlatUnit& unit = units_[request.unit];
-  Tensor slice = request.kind == Request::Kind::masters ? unit.masters : unit.working();
-  if (request.kind == Request::Kind::codes) slice = quantized_slices_[request.unit].codes.flat();
-  const Tensor whole = Tensor::empty({unit.length}, slice.dtype(), slice.device());
+  const Tensor slice = slice_for(request);
+  const Tensor whole = Tensor::empty({slice.elements() * shards_.size()}, slice.dtype(), slice.device());
   shards_.own_slice(whole).copy_from(slice);
   return {request, whole, shards_.gather_slices(whole)};
 }
 
 Tensor WeightGathers::fetch(Request request) {
-  require(in_pass(),
-          "{} is sharded, so only a loss function can use it; all ranks together can call its gathered()",
-          units_[request.unit].segments[0].parameter->name());
+  if (!in_pass())
+    fail("{} is sharded, so only a loss function can use it; all ranks together can call its gathered()",
+         units_[request.unit].segments[0].parameter->name());
   if (requests_ == 0 || (*forecast_)[requests_ - 1] != request) advance_to(request);
   Gathered& found = *std::ranges::find(held_, request, &Gathered::request);
   found.arrival.join();

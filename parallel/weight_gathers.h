@@ -27,6 +27,10 @@ class WeightGathers : Pinned {
   Tensor whole(size_t unit, DType dtype);
   // Undefined unless the unit travels as codes.
   QuantizedTensor codes(size_t unit);
+  // Keeps this rank's slice of a flat tensor that never changes, and returns its number. A pass gets it back
+  // with padding; outside one, all ranks must ask together.
+  size_t add_frozen(const Tensor& whole);
+  Tensor frozen(size_t index);
   void serve(Request request);
 
   // Quantises the slices that can travel as codes, for the passes to come.
@@ -46,6 +50,7 @@ class WeightGathers : Pinned {
     Pending arrival;
   };
 
+  Tensor slice_for(Request request) const;
   Gathered begin(Request request) const;
   Tensor fetch(Request request);
   void advance_to(Request request);
@@ -57,6 +62,7 @@ class WeightGathers : Pinned {
       horizon_;  // in requests: how far ahead units are gathered, and how far a second use keeps one
   std::vector<Pending> refreshes_;
   std::vector<QuantizedTensor> quantized_slices_;
+  std::vector<Tensor> frozen_slices_;
   std::array<std::vector<Request>, 2> last_passes_;
   std::vector<Request>* forecast_ = nullptr;
   size_t requests_ = 0;  // of this pass, whose own they are in the forecast

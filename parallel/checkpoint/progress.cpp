@@ -14,12 +14,15 @@ namespace {
 
 // Checkpoints hold these words, so they must never change.
 std::string spelling_of(const OperandSpec& operand) {
-  const auto& [element, block, block_scale, rule, tensor_scale] = operand.format;
-  return fmt::format("{}:e{}m{}:{}x{}:{}{}{}{}{}{}", element.bits, element.exponent_bits,
-                     element.mantissa_bits, block.rows, block.columns, static_cast<int>(element.kind),
-                     static_cast<int>(element.specials), static_cast<int>(block_scale),
-                     static_cast<int>(rule), static_cast<int>(tensor_scale),
-                     static_cast<int>(operand.rounding));
+  const auto& [element, block, block_scale, rule, tensor_scale, zero_point, reach] = operand.format;
+  const std::string affine = zero_point == ZeroPoint::none && reach == 1
+                                 ? ""
+                                 : fmt::format("z{}r{}", static_cast<int>(zero_point), reach);
+  return affine + fmt::format("{}:e{}m{}:{}x{}:{}{}{}{}{}{}", element.bits, element.exponent_bits,
+                              element.mantissa_bits, block.rows, block.columns,
+                              static_cast<int>(element.kind), static_cast<int>(element.specials),
+                              static_cast<int>(block_scale), static_cast<int>(rule),
+                              static_cast<int>(tensor_scale), static_cast<int>(operand.rounding));
 }
 
 std::string spelling_of(const Recipe& recipe) {
@@ -28,7 +31,7 @@ std::string spelling_of(const Recipe& recipe) {
     text += fmt::format(" {}*{}", spelling_of(gemm.left), spelling_of(gemm.right));
     if (gemm.rotation.size > 1) text += fmt::format("@{}{}", gemm.rotation.size, gemm.rotation.fresh_signs);
   }
-  return text;
+  return recipe.straight_through ? text + " straight through" : text;
 }
 
 RunSettings precision_settings(const Precision& precision) {
@@ -38,6 +41,7 @@ RunSettings precision_settings(const Precision& precision) {
   if (!precision.masters) recipe += " no masters";
   if (precision.pull.strength > 0)
     recipe += fmt::format(" pull {} {}", precision.pull.strength, precision.pull.start);
+  if (precision.qat_start > 1) recipe += fmt::format(" qat from {}", precision.qat_start);
   if (precision.fallback_tail > 0) recipe += fmt::format(" tail {}", precision.fallback_tail);
   for (const Override& change : precision.overrides)
     recipe += fmt::format(" [{}] {}{}", fmt::join(change.layers, " "), change.from_step,
@@ -90,6 +94,7 @@ RunSettings with_engine_settings(RunSettings settings, const EngineOptions& opti
   add("AdamW's epsilon", options.optimizer.epsilon);
   add("--weight-decay", options.optimizer.weight_decay);
   add("--clip", options.optimizer.clip);
+  add("--keep-zeros", options.keep_zeros);
   if (options.precision.loss_scaling) add("--loss-scale-interval", options.loss_scale.growth_interval);
   return settings;
 }

@@ -1,6 +1,7 @@
 // Takes the place of every cuda/ folder in a build without nvcc.
 #include "core/check.h"
 #include "core/gpu.h"
+#include "kernels/asymmetric.h"
 #include "kernels/attention.h"
 #include "kernels/elementwise.h"
 #include "kernels/embedding.h"
@@ -37,6 +38,7 @@ std::shared_ptr<const Communicator> nccl_world(const std::shared_ptr<const Commu
 
 namespace kernels {
 
+const AsymmetricKernels& AsymmetricKernels::cuda() { refuse(); }
 const AttentionKernels& AttentionKernels::cuda() { refuse(); }
 const ElementwiseKernels& ElementwiseKernels::cuda() { refuse(); }
 const EmbeddingKernels& EmbeddingKernels::cuda() { refuse(); }
