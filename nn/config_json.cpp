@@ -14,6 +14,7 @@ namespace mantissa {
 namespace {
 
 constexpr int64_t kFolderVersion = 1;
+constexpr const char* kQatKey = "mantissa_qat";
 constexpr const char* kVersionKey = "mantissa_format_version";
 
 struct NamedActivation {
@@ -88,19 +89,21 @@ void read_rope(ConfigKeys& keys, TransformerConfig& config) {
   config.rope_theta = theta.value_or(10000);
 }
 
-TransformerConfig read_llama(ConfigKeys& keys) {
-  TransformerConfig config{.arch = Architecture::llama};
+TransformerConfig read_llama(ConfigKeys& keys, Architecture arch) {
+  const bool qwen = arch == Architecture::qwen2;
+  TransformerConfig config{.arch = arch};
   config.layers = keys.whole({"num_hidden_layers"}).value_or(32);
   config.heads = keys.whole({"num_attention_heads"}).value_or(32);
   config.kv_heads = keys.whole({"num_key_value_heads"});
   config.head_size = keys.whole({"head_dim"});
   config.width = keys.whole({"hidden_size"}).value_or(4096);
-  config.context = keys.whole({"max_position_embeddings"}).value_or(2048);
-  config.vocab = keys.whole({"vocab_size"}).value_or(32000);
-  config.mlp_width = keys.whole({"intermediate_size"}).value_or(11008);
+  config.context = keys.whole({"max_position_embeddings"}).value_or(qwen ? 32768 : 2048);
+  config.vocab = keys.whole({"vocab_size"}).value_or(qwen ? 151936 : 32000);
+  config.mlp_width = keys.whole({"intermediate_size"}).value_or(qwen ? 22016 : 11008);
   config.norm_epsilon = static_cast<float>(keys.number({"rms_norm_eps"}).value_or(1e-6));
-  config.attention_bias = keys.flag({"attention_bias"}).value_or(false);
-  config.mlp_bias = keys.flag({"mlp_bias"}).value_or(false);
+  // `transformers` ignores both for Qwen2.
+  config.attention_bias = keys.flag({"attention_bias"}).value_or(false) && !qwen;
+  config.mlp_bias = keys.flag({"mlp_bias"}).value_or(false) && !qwen;
   // Early conversions say -1, which PyTorch counts from the end.
   if (const auto token = keys.whole({"pad_token_id"}))
     config.padding_token = *token + (*token < 0 ? config.vocab : 0);
@@ -117,7 +120,7 @@ void refuse_unimplemented(ConfigKeys& keys, const TransformerConfig& config) {
   keys.only("is_causal", true);
   keys.only("layer_types", std::vector<std::string>(std::min(config.layers, TransformerConfig::kMaxLayers),
                                                     "full_attention"));
-  const bool slides = keys.flag({"use_sliding_window"}).value_or(true);
+  const bool slides = keys.flag({"use_sliding_window"}).value_or(config.arch != Architecture::qwen2);
   const int64_t window = keys.whole({"sliding_window"}).value_or(config.context);
   require(!slides || window >= config.context, "sliding_window = {} is not implemented", window);
 }
@@ -127,14 +130,18 @@ ParsedConfig parse(ConfigKeys keys) {
   require(version <= kFolderVersion, "{} {} is from a newer Mantissa; this one reads up to {}", kVersionKey,
           version, kFolderVersion);
   const std::optional<std::string> type = keys.text({"model_type"});
-  require(type.has_value(), "model_type is missing; it must be gpt2 or llama");
+  require(type.has_value(), "model_type is missing; it must be gpt2, llama or qwen2");
   const std::string family = lower_case(*type);
-  require(family == "gpt2" || family == "llama",
-          "model_type '{}' is not implemented; only gpt2 and llama are", *type);
-  ParsedConfig parsed{family == "llama" ? read_llama(keys) : read_gpt2(keys)};
+  require(family == "gpt2" || family == "llama" || family == "qwen2",
+          "model_type '{}' is not implemented; only gpt2, llama and qwen2 are", *type);
+  ParsedConfig parsed{family == "gpt2" ? read_gpt2(keys) : read_llama(keys, architecture_named(family))};
   parsed.config.tied_head = keys.flag({"tie_word_embeddings"});
   parsed.config.validate();
   refuse_unimplemented(keys, parsed.config);
+  if (const auto packing = keys.object({"quantization_config"}, "quantization_config"))
+    parsed.packing = std::make_shared<PackingConfig>(packing->rest());
+  if (const auto trained = keys.object({kQatKey}, kQatKey))
+    parsed.qat_formats = read_layer_formats(trained->rest());
 
   std::vector<std::string> rates;
   for (const char* name : {"embd_pdrop", "resid_pdrop", "attn_pdrop", "attention_dropout"})
@@ -183,19 +190,20 @@ Json gpt2_settings(const TransformerConfig& config) {
 
 // RoPE is written as `transformers` 4 spells it, which 5 reads too.
 Json llama_settings(const TransformerConfig& config) {
-  Json settings{{"architectures", {"LlamaForCausalLM"}},
-                {"num_hidden_layers", config.layers},
-                {"num_attention_heads", config.heads},
-                {"num_key_value_heads", config.attention_heads().keys},
-                {"head_dim", config.attention_heads().size},
-                {"hidden_size", config.width},
-                {"max_position_embeddings", config.context},
-                {"intermediate_size", config.hidden_width()},
-                {"rms_norm_eps", shortest(config.norm_epsilon)},
-                {"hidden_act", "silu"},
-                {"attention_bias", config.attention_bias},
-                {"mlp_bias", config.mlp_bias},
-                {"rope_theta", config.rope_theta}};
+  Json settings{
+      {"architectures", {config.arch == Architecture::qwen2 ? "Qwen2ForCausalLM" : "LlamaForCausalLM"}},
+      {"num_hidden_layers", config.layers},
+      {"num_attention_heads", config.heads},
+      {"num_key_value_heads", config.attention_heads().keys},
+      {"head_dim", config.attention_heads().size},
+      {"hidden_size", config.width},
+      {"max_position_embeddings", config.context},
+      {"intermediate_size", config.hidden_width()},
+      {"rms_norm_eps", shortest(config.norm_epsilon)},
+      {"hidden_act", "silu"},
+      {"rope_theta", config.rope_theta}};
+  if (config.arch == Architecture::llama)
+    settings.update({{"attention_bias", config.attention_bias}, {"mlp_bias", config.mlp_bias}});
   if (config.padding_token) settings["pad_token_id"] = *config.padding_token;
   if (const auto& scaling = config.rope_scaling) {
     settings["rope_scaling"] = {{"rope_type", "llama3"},
@@ -218,7 +226,9 @@ ParsedConfig read_config_json(const std::filesystem::path& path) {
   }
 }
 
-std::string config_json(const TransformerConfig& config, DType dtype, const std::string& other_settings) {
+std::string config_json(const TransformerConfig& config, const SaveOptions& options, const Json& packing) {
+  const std::string& other_settings = options.extras.settings;
+  const DType dtype = options.dtype;
   // A new model has no special tokens, and `transformers` would assume GPT-2's or Llama's.
   Json json = other_settings.empty() ? Json{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}}
                                      : parse_json_object(other_settings, "the extra settings");
@@ -229,6 +239,8 @@ std::string config_json(const TransformerConfig& config, DType dtype, const std:
   json["dtype"] = json["torch_dtype"] = dtype == DType::fp32   ? "float32"
                                         : dtype == DType::bf16 ? "bfloat16"
                                                                : "float16";
+  if (!packing.is_null()) json["quantization_config"] = packing;
+  if (!options.qat_formats.empty()) json[kQatKey] = to_json(options.qat_formats);
   json[kVersionKey] = kFolderVersion;
   return to_text(json, 2) + "\n";
 }

@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "core/dtype.h"
-#include "nn/transformer_config.h"
+#include "nn/model_folder.h"
+#include "nn/packing_config.h"
 
 namespace mantissa {
 
@@ -15,11 +16,14 @@ struct ParsedConfig {
   TransformerConfig config;
   std::string other_settings;  // a JSON object
   std::vector<std::string> notes;
+  std::shared_ptr<const PackingConfig> packing{};  // of a quantised model
+  LayerFormats qat_formats{};
 };
 
 // A setting that changes the maths and is not implemented is an error that names it.
 ParsedConfig read_config_json(const std::filesystem::path& path);
 
-std::string config_json(const TransformerConfig& config, DType dtype, const std::string& other_settings);
+// `packing` is the quantization_config, or null.
+std::string config_json(const TransformerConfig& config, const SaveOptions& options, const Json& packing);
 
 }  // namespace mantissa

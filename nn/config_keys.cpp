@@ -50,6 +50,12 @@ std::optional<std::string> ConfigKeys::text(Names names) {
   return as<std::string>(take(names, &Json::is_string, "text"));
 }
 
+std::vector<std::string> ConfigKeys::texts(const char* name) {
+  const Json list = take({name}, &Json::is_array, "a list");
+  require(std::ranges::all_of(list, &Json::is_string), "{}{} must be a list of texts", prefix_, name);
+  return as<std::vector<std::string>>(list).value_or(std::vector<std::string>());
+}
+
 std::optional<ConfigKeys> ConfigKeys::object(Names names, std::string_view label) {
   Json value = take(names, &Json::is_object, "an object");
   if (value.is_null()) return std::nullopt;

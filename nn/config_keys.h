@@ -22,6 +22,8 @@ class ConfigKeys {
   std::optional<double> number(Names names);
   std::optional<bool> flag(Names names);
   std::optional<std::string> text(Names names);
+  // A list of them, which is empty if absent.
+  std::vector<std::string> texts(const char* name);
   std::optional<ConfigKeys> object(Names names, std::string_view label);
 
   // An error unless the setting is absent or has the one value that is implemented.

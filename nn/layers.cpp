@@ -1,8 +1,19 @@
 #include "nn/layers.h"
+#include "autograd/ops.h"
+#include "kernels/elementwise.h"
+#include "kernels/gemm.h"
 
 #include <cmath>
 
 namespace mantissa {
+namespace {
+
+LinearOptions thin(float deviation, const std::optional<Split>& split, Split::Along side) {
+  return {false, deviation, Parameter::Coverage::fallback,
+          split && split->along == side ? split : std::nullopt};
+}
+
+}  // namespace
 
 Linear::Linear(Module* parent, std::string_view name, int64_t inputs, int64_t outputs,
                const LinearOptions& options)
@@ -14,6 +25,51 @@ Linear::Linear(Module* parent, std::string_view name, int64_t inputs, int64_t ou
   const bool outputs_are_split = options.split && options.split->along == Split::Along::outputs;
   bias.emplace(this, "bias", Shape{outputs}, constant(0), Parameter::Coverage::fallback,
                outputs_are_split ? options.split : std::nullopt);
+}
+
+Linear::~Linear() = default;
+
+Var Linear::operator()(const Var& x) {
+  const Var y = linear(x, weight, bias ? &*bias : nullptr);
+  return adapter ? y + (*adapter)(x) : y;
+}
+
+// The side that touches the layer's cut features is cut alike. The deviation is that of PEFT's uniform
+// values.
+Adapter::Pair::Pair(Adapter* parent, const std::string& name, int64_t inputs, int64_t rank, int64_t outputs,
+                    const std::optional<Split>& split)
+    : down(parent, "down" + name, inputs, rank,
+           thin(1 / std::sqrt(3 * static_cast<float>(inputs)), split, Split::Along::inputs)),
+      up(parent, "up" + name, rank, outputs, thin(0, split, Split::Along::outputs)) {}
+
+Adapter::Adapter(Linear& layer, const AdapterOptions& options) : Module(&layer, "lora"), options(options) {
+  const Shape& shape = layer.weight.shape();
+  const std::optional<Split>& split = layer.weight.split();
+  if (!options.per_section || !split || split->along == Split::Along::inputs) {
+    pairs.emplace_back(this, "", shape[1], options.rank, shape[0], split);
+    return;
+  }
+  for (const int64_t rows : split->sections)
+    pairs.emplace_back(this, std::to_string(pairs.size()), shape[1], options.rank, rows,
+                       Split{.heads = split->heads});
+}
+
+Var Adapter::operator()(const Var& x) {
+  std::vector<Var> parts;
+  for (Pair& pair : pairs) parts.push_back(pair.up(pair.down(x) * static_cast<float>(options.scale)));
+  return parts.size() == 1 ? parts[0] : concatenate(parts, -1);
+}
+
+void Adapter::add_to(const Tensor& weight) const {
+  for (int64_t first = 0; const Pair& pair : pairs) {
+    const Tensor down = pair.down.weight.gathered().clone();
+    const Tensor up = pair.up.weight.gathered();
+    kernels::binary(kernels::Binary::multiply, down,
+                    Tensor::scalar(static_cast<float>(options.scale), down.device()), down);
+    kernels::gemm(QuantizedTensor::plain(up), QuantizedTensor::plain(down), weight.slice(first, up.rows()),
+                  {.accumulate = true});
+    first += up.rows();
+  }
 }
 
 Embedding::Embedding(Module* parent, std::string_view name, int64_t entries, int64_t width,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+#include <memory>
 #include <optional>
 
 #include "autograd/layer_ops.h"
@@ -14,15 +16,45 @@ struct LinearOptions {
   std::optional<Split> split{};  // without one, tensor parallelism leaves the layer whole
 };
 
+class Adapter;
+
 class Linear : public Module {
  public:
   Linear(Module* parent, std::string_view name, int64_t inputs, int64_t outputs,
          const LinearOptions& options = {});
 
-  Var operator()(const Var& x) { return linear(x, weight, bias ? &*bias : nullptr); }
+  ~Linear() override;
+
+  Var operator()(const Var& x);
 
   Parameter weight;  // [outputs, inputs]
   std::optional<Parameter> bias;
+  std::unique_ptr<Adapter> adapter;  // optional
+};
+
+struct AdapterOptions {
+  int64_t rank = 16;
+  double scale = 2;
+  bool per_section = false;  // a pair for each fused section of the outputs, instead of one for all
+};
+
+// LoRA: a correction to a linear layer, scale × up(down(x)), which starts at zero.
+class Adapter : public Module {
+ public:
+  struct Pair {
+    Pair(Adapter* parent, const std::string& name, int64_t inputs, int64_t rank, int64_t outputs,
+         const std::optional<Split>& split);
+    Linear down, up;
+  };
+
+  Adapter(Linear& layer, const AdapterOptions& options);
+
+  Var operator()(const Var& x);
+  // Adds the correction to the layer's whole FP32 weight. If it is sharded, all ranks must call this.
+  void add_to(const Tensor& weight) const;
+
+  const AdapterOptions options;
+  std::deque<Pair> pairs;
 };
 
 struct EmbeddingOptions {

@@ -4,11 +4,12 @@
 #include <array>
 #include <cstring>
 
-#include "autograd/parameter_home.h"
+#include "autograd/frozen_home.h"
 #include "core/check.h"
 #include "kernels/elementwise.h"
 #include "kernels/layout.h"
 #include "nn/config_json.h"
+#include "nn/packed_tensors.h"
 #include "nn/tensor_names.h"
 #include "nn/weight_files.h"
 
@@ -26,43 +27,6 @@ constexpr std::array kCompanionFiles{"tokenizer.json",
                                      "chat_template.jinja",
                                      "generation_config.json"};
 
-// The stored tensors by their names without prefixes. Each is claimed at most once.
-class Unclaimed {
- public:
-  explicit Unclaimed(const WeightFiles& files) : files_(files) {
-    for (const auto& [name, tensor] : files.tensors()) {
-      const std::string bare = without_prefixes(name);
-      if (is_leftover_buffer(bare)) continue;
-      const auto [place, is_new] = tensors_.emplace(bare, tensor);
-      require(is_new, "{}: the tensors {} and {} stand for the same weights", files.path(),
-              place->second.name, name);
-    }
-  }
-
-  bool has(const std::string& name) const { return tensors_.contains(without_prefixes(name)); }
-
-  StoredTensor claim(const std::string& name, const Shape& shape) {
-    require(has(name), "{}: the tensor {} is missing", files_.path(), name);
-    StoredTensor tensor = std::move(tensors_.extract(without_prefixes(name)).mapped());
-    require(tensor.floating_dtype().has_value(),
-            "{}: the tensor {} is {}; only F32, BF16 and F16 are read, so save the model in one of those",
-            files_.path(), tensor.name, tensor.type);
-    require(tensor.shape == shape, "{}: the tensor {} has the shape {}, but config.json calls for {}",
-            files_.path(), tensor.name, tensor.shape, shape);
-    return tensor;
-  }
-
-  void require_none_left() const {
-    if (tensors_.empty()) return;
-    fail("{}: the tensor {} has no place in the model that config.json describes", files_.path(),
-         tensors_.begin()->second.name);
-  }
-
- private:
-  const WeightFiles& files_;
-  std::map<std::string, StoredTensor> tensors_;
-};
-
 // A tied matrix may be stored under either name, or under both if the two are equal.
 StoredTensor claim_tied(const StoredPart& embedding, Unclaimed& unclaimed, const WeightFiles& files) {
   if (!unclaimed.has(kHeadName)) return unclaimed.claim(embedding.name, embedding.shape);
@@ -77,6 +41,18 @@ StoredTensor claim_tied(const StoredPart& embedding, Unclaimed& unclaimed, const
   return head;
 }
 
+std::optional<LayerPacking> packing_of(const StoredParameter& stored, const PackingConfig& config,
+                                       const std::filesystem::path& folder) {
+  if (stored.layer == nullptr) return {};
+  const std::optional<LayerPacking> packing = config.packing_of(stored.parts[0].module());
+  for (const StoredPart& part : stored.parts) {
+    require(config.packing_of(part.module()) == packing,
+            "{}: {} and {} run as one GEMM, so they must be quantised alike", folder,
+            stored.parts[0].module(), part.module());
+  }
+  return packing;
+}
+
 Initializer stacked(std::shared_ptr<const WeightFiles> files, std::vector<StoredTensor> pieces,
                     bool transposed) {
   return [files = std::move(files), pieces = std::move(pieces), transposed](const Tensor& part,
@@ -86,8 +62,10 @@ Initializer stacked(std::shared_ptr<const WeightFiles> files, std::vector<Stored
       const int64_t first = std::max(start, place.first);
       const int64_t count = std::min(start + piece.shape.elements(), place.first + part.elements()) - first;
       if (count > 0) {
-        const Tensor values = transposed ? kernels::transpose(files->read(piece), 0, 1) : files->read(piece);
-        kernels::convert(values.flat().slice(first - start, count), part.slice(first - place.first, count));
+        const Tensor values =
+            transposed ? kernels::transpose(files->read(piece), 0, 1).flat().slice(first - start, count)
+                       : files->read(piece, first - start, count);
+        kernels::convert(values, part.slice(first - place.first, count));
       }
       start += piece.shape.elements();
     }
@@ -96,13 +74,17 @@ Initializer stacked(std::shared_ptr<const WeightFiles> files, std::vector<Stored
 
 }  // namespace
 
-ModelFolder::ModelFolder(const std::filesystem::path& path) {
+ModelFolder::ModelFolder(const std::filesystem::path& path) : path_(path) {
   std::error_code absent;
   require(is_directory(path, absent),
           "{} is not a folder; a model is a folder with config.json and model.safetensors", path);
+  require(exists(path / "config.json", absent) || !exists(path / "adapter_config.json", absent),
+          "{} holds an adapter, not a model; name its base model, and give this folder to --adapter", path);
   ParsedConfig parsed = read_config_json(path / "config.json");
   config_ = parsed.config;
   notes_ = std::move(parsed.notes);
+  packing_ = std::move(parsed.packing);
+  qat_formats_ = std::move(parsed.qat_formats);
   extras_.settings = std::move(parsed.other_settings);
   weights_ = std::make_shared<WeightFiles>(path);
   for (const char* name : kCompanionFiles) {
@@ -114,10 +96,53 @@ ModelFolder::ModelFolder(const std::filesystem::path& path) {
   }
 }
 
+Tokenizer ModelFolder::tokenizer() const { return Tokenizer::of_folder(path_); }
+
+std::optional<int32_t> ModelFolder::start_token() const {
+  const std::vector<int32_t> tokens = tokens_named("bos_token_id");
+  return tokens.empty() ? std::nullopt : std::optional(tokens[0]);
+}
+
+std::vector<int32_t> ModelFolder::tokens_named(const char* key) const {
+  constexpr const char* kFile = "generation_config.json";
+  Json named = extras_.files.contains(kFile)
+                   ? parse_json_object(extras_.files.at(kFile), path_ / kFile).value(key, Json())
+                   : Json();
+  if (named.is_null()) named = Json::parse(extras_.settings).value(key, Json());
+  std::vector<int32_t> tokens;
+  for (const Json& token : named) {
+    if (token.is_number_unsigned() && token < config_.vocab) tokens.push_back(token.get<int32_t>());
+  }
+  return tokens;
+}
+
+DType ModelFolder::stored_dtype() const {
+  std::pair largest(int64_t{0}, DType::fp32);
+  for (const auto& [name, tensor] : weights_->tensors()) {
+    if (const auto dtype = tensor.floating_dtype(); dtype && !is_leftover_buffer(name))
+      largest = std::max(largest, {tensor.shape.elements(), *dtype});
+  }
+  return largest.second;
+}
+
+int64_t ModelFolder::weight_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : weights_->tensors())
+    bytes += is_leftover_buffer(name) ? 0 : tensor.bytes();
+  return bytes;
+}
+
 void ModelFolder::load_into(Transformer& model) const {
   Unclaimed unclaimed(*weights_);
   std::vector<std::pair<Parameter*, Initializer>> sources;
+  std::vector<std::pair<Parameter*, std::function<PackedWeight()>>> packed_sources;
   for (const StoredParameter& stored : stored_parameters(model)) {
+    if (const auto packing = packing_ ? packing_of(stored, *packing_, path_) : std::nullopt) {
+      packed_sources.emplace_back(
+          stored.parameter,
+          claim_packed(*packing, modules_of(stored), stored.parameter->shape()[1], unclaimed, weights_));
+      continue;
+    }
     const bool tied = model.config().is_tied() && stored.parameter == &model.token_embedding.weight;
     std::vector<StoredTensor> pieces;
     pieces.reserve(stored.parts.size());
@@ -129,51 +154,7 @@ void ModelFolder::load_into(Transformer& model) const {
   }
   unclaimed.require_none_left();
   for (const auto& [parameter, source] : sources) parameter->assign(source);
-}
-
-void save_model(const Communicator& ranks, Transformer& model, const std::filesystem::path& folder,
-                const SaveOptions& options) {
-  require(is_floating(options.dtype), "weights cannot be saved as {}", options.dtype);
-  struct Source {
-    const Parameter* parameter;
-    int64_t first, rows;
-    bool transposed;
-  };
-  std::vector<StoredTensor> tensors;
-  std::vector<Source> sources;
-  for (const StoredParameter& stored : stored_parameters(model)) {
-    int64_t first = 0;
-    for (const StoredPart& part : stored.parts) {
-      const int64_t rows = part.shape[stored.transposed ? 1 : 0];
-      tensors.push_back({part.name, stored_type_of(options.dtype), part.shape});
-      sources.push_back({stored.parameter, first, rows, stored.transposed});
-      first += rows;
-    }
-  }
-  if (ranks.rank() == 0) {
-    const std::string config = config_json(model.config(), options.dtype, options.extras.settings);
-    make_folder(folder);
-    // Tensors of one dtype are asked for in their order, which the other ranks follow.
-    write_weight_files(folder, tensors, options.max_file_bytes, [&](size_t index) {
-      const auto& [parameter, first, count, transposed] = sources[index];
-      const Tensor rows = parameter->gathered().slice(first, count);
-      return kernels::converted(transposed ? kernels::transpose(rows, 0, 1) : rows, options.dtype)
-          .to(Device::cpu);
-    });
-    for (const auto& [name, content] : options.extras.files) write_file(folder / name, content);
-    write_file(folder / "config.json", config);  // last, so that a folder with a config is whole
-  } else {
-    for (const Source& source : sources) source.parameter->gathered();
-  }
-  ranks.largest(0);
-}
-
-void save_model(Transformer& model, const std::filesystem::path& folder, const SaveOptions& options) {
-  for (const Parameter* parameter : model.parameters()) {
-    require(!ParameterHome::of(*parameter).is_spread(),
-            "the model is spread over the ranks, so all must call save_model(world, ...)");
-  }
-  save_model(*lone_rank(), model, folder, options);
+  for (const auto& [parameter, source] : packed_sources) FrozenHome::assign_packed(*parameter, source);
 }
 
 }  // namespace mantissa

@@ -10,9 +10,13 @@ int64_t Module::parameter_count() const {
   return count;
 }
 
-void Module::initialize(uint64_t seed, Device device) {
+void Module::freeze() {
+  for (Parameter* parameter : parameters()) parameter->freeze();
+}
+
+void Module::initialize(uint64_t seed, Device device, DType compute) {
   for (Parameter* parameter : parameters()) {
-    if (!parameter->has_value()) ParameterHome::move_to_own_tensors(*parameter, seed, device);
+    if (!parameter->has_value()) ParameterHome::move_to_own_tensors(*parameter, seed, device, compute);
   }
 }
 

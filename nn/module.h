@@ -19,8 +19,11 @@ class Module : public ParameterOwner {
   virtual ~Module() = default;
 
   int64_t parameter_count() const;
-  // Gives starting values to the parameters that have none, for use without an `Engine`.
-  void initialize(uint64_t seed = 1, Device device = Device::cpu);
+  // Freezes every parameter that it has so far.
+  void freeze();
+  // Gives starting values to the parameters that have none, for use without an `Engine`. Frozen matrices are
+  // held in `compute`.
+  void initialize(uint64_t seed = 1, Device device = Device::cpu, DType compute = DType::fp32);
 };
 
 }  // namespace mantissa

@@ -18,16 +18,24 @@ double scaled(double frequency, const RopeScaling& scaling) {
 
 }  // namespace
 
+std::vector<double> rope_frequencies(const TransformerConfig& config) {
+  std::vector<double> frequencies(config.attention_heads().size / 2);
+  for (double pair = 0; double& frequency : frequencies) {
+    frequency = std::pow(config.rope_theta, -pair++ / static_cast<double>(frequencies.size()));
+    if (config.rope_scaling) frequency = scaled(frequency, *config.rope_scaling);
+  }
+  return frequencies;
+}
+
 Tensor rope_table(const TransformerConfig& config, int64_t positions) {
   const int64_t size = config.attention_heads().size;
   const int64_t pairs = size / 2;
   Tensor table = Tensor::empty({positions, size});
   const std::span<float> turns = table.floats();
+  const std::vector<double> frequencies = rope_frequencies(config);
   for (int64_t pair = 0; pair < pairs; ++pair) {
-    double frequency = std::pow(config.rope_theta, -static_cast<double>(pair) / static_cast<double>(pairs));
-    if (config.rope_scaling) frequency = scaled(frequency, *config.rope_scaling);
     for (int64_t position = 0; position < positions; ++position) {
-      const double angle = static_cast<double>(position) * frequency;
+      const double angle = static_cast<double>(position) * frequencies[pair];
       turns[position * size + pair] = static_cast<float>(std::cos(angle));
       turns[position * size + pairs + pair] = static_cast<float>(std::sin(angle));
     }

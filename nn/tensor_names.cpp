@@ -11,6 +11,7 @@ class Listing {
   template <class Layer>
   void add(Layer& layer, const std::vector<std::pair<std::string, int64_t>>& names_and_rows) {
     add_parameter(layer.weight, names_and_rows, ".weight");
+    if constexpr (std::is_same_v<Layer, Linear>) parameters.back().layer = &layer;
     if constexpr (requires { layer.bias; }) {
       if (layer.bias) add_parameter(*layer.bias, names_and_rows, ".bias");
     }
@@ -24,7 +25,7 @@ class Listing {
   // GPT-2 stores its matrices as [inputs, outputs].
   void add_transposed(Linear& layer, const std::string& name) {
     const Shape& shape = layer.weight.shape();
-    parameters.push_back({&layer.weight, {{name + ".weight", {shape[1], shape[0]}}}, true});
+    parameters.push_back({&layer.weight, {{name + ".weight", {shape[1], shape[0]}}}, true, &layer});
     add_parameter(*layer.bias, {{name, shape[0]}}, ".bias");
   }
 
@@ -79,6 +80,21 @@ std::vector<StoredParameter> stored_parameters(Transformer& model) {
   model.config().is_llama() ? list_llama(model, listing) : list_gpt2(model, listing);
   if (model.head) listing.add(*model.head, "lm_head");
   return std::move(listing.parameters);
+}
+
+std::vector<StoredModule> modules_of(const StoredParameter& stored) {
+  std::vector<StoredModule> modules;
+  modules.reserve(stored.parts.size());
+  for (const StoredPart& part : stored.parts)
+    modules.push_back({part.module(), part.shape[stored.transposed ? 1 : 0]});
+  return modules;
+}
+
+Tensor merged_value(const StoredParameter& stored) {
+  if (stored.layer == nullptr || !stored.layer->adapter) return stored.parameter->gathered();
+  Tensor value = stored.parameter->gathered().clone();
+  stored.layer->adapter->add_to(value);
+  return value;
 }
 
 std::string without_prefixes(std::string name) {

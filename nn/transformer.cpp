@@ -6,7 +6,9 @@
 #include "autograd/activated_linear.h"
 #include "autograd/ops.h"
 #include "autograd/recompute.h"
+#include "autograd/tape.h"
 #include "core/check.h"
+#include "nn/layer_cache.h"
 #include "nn/rope_table.h"
 
 namespace mantissa {
@@ -61,7 +63,7 @@ Block::Block(Module* parent, std::string_view name, const TransformerConfig& con
     : Module(parent, name),
       attention_norm(this, "attention_norm", checked(config).width, norm_of(config)),
       qkv(this, "qkv", config.width, config.attention_heads().columns(),
-          into_branch(config, config.attention_bias, by_key_heads(config.attention_heads()))),
+          into_branch(config, config.has_qkv_bias(), by_key_heads(config.attention_heads()))),
       attention_out(this, "attention_out", config.attention_heads().query_columns(), config.width,
                     out_of_branch(config, config.attention_bias, config.attention_heads().keys)),
       mlp_norm(this, "mlp_norm", config.width, norm_of(config)),
@@ -72,7 +74,7 @@ Block::Block(Module* parent, std::string_view name, const TransformerConfig& con
               out_of_branch(config, config.mlp_bias, 0)),
       config_(config) {}
 
-Residual Block::operator()(const Residual& x, const Tensor& turns) {
+Residual Block::operator()(const Residual& x, const Tensor& turns, LayerCache* cache) {
   const Heads all = config_.attention_heads();
   const int64_t parts = all.columns() / qkv.weight.local_shape()[0];
   const Heads heads{all.queries / parts, all.keys / parts, all.size};
@@ -80,9 +82,13 @@ Residual Block::operator()(const Residual& x, const Tensor& turns) {
   Var projected = qkv(first.normed);
   if (config_.is_llama()) projected = rope(projected, heads, turns);
   const Normed second = mlp_norm.after_adding(
-      first.stream, dropout(attention_out(attention(projected, heads)), config_.dropout));
-  const Var mixed = activated_linear(mlp_in(second.normed), activation_of(config_), mlp_out.weight,
-                                     mlp_out.bias ? &*mlp_out.bias : nullptr);
+      first.stream, dropout(attention_out(cache != nullptr ? cache->attend(projected.value(), heads)
+                                                           : attention(projected, heads)),
+                            config_.dropout));
+  const Var mixed = mlp_out.adapter
+                        ? mlp_out(activate(mlp_in(second.normed), activation_of(config_)))
+                        : activated_linear(mlp_in(second.normed), activation_of(config_), mlp_out.weight,
+                                           mlp_out.bias ? &*mlp_out.bias : nullptr);
   return {second.stream, dropout(mixed, config_.dropout)};
 }
 
@@ -103,23 +109,33 @@ Transformer::Transformer(Module* parent, std::string_view name, const Transforme
   }
 }
 
-Logits Transformer::operator()(const Tensor& tokens) {
-  require(tokens.shape().rank() == 2 && tokens.columns() >= 1 && tokens.columns() <= config_.context,
-          "the transformer takes [batch, tokens], with 1 to {} tokens, not {}", config_.context,
-          tokens.shape());
-  const int64_t length = tokens.columns();
-  if (!per_position_.defined() || per_position_.shape()[0] < length ||
+Transformer::Embedded Transformer::embed(const Tensor& tokens, int64_t first_position) {
+  const int64_t end = first_position + tokens.columns();
+  require(tokens.shape().rank() == 2 && tokens.columns() >= 1 && end <= config_.context,
+          "the transformer takes [batch, tokens], with 1 to {} tokens, not {}",
+          config_.context - first_position, tokens.shape());
+  if (!per_position_.defined() || per_position_.shape()[0] < end ||
       per_position_.device() != tokens.device()) {
+    const int64_t length =
+        std::min(end + first_position, config_.context);  // with room for generation to go on
     per_position_ =
         (config_.is_llama() ? rope_table(config_, length) : positions(length)).to(tokens.device());
   }
-  const Tensor per_position = per_position_.slice(0, length);
-
+  const Tensor per_position = per_position_.slice(first_position, tokens.columns());
   Var embedded = token_embedding(tokens);
   if (position_embedding) embedded = embedded + (*position_embedding)(per_position);
-  Residual x{dropout(embedded, config_.dropout)};
-  const Tensor turns = config_.is_llama() ? per_position : Tensor();
-  for (Block& block : blocks) x = recomputable([&block, x, turns] { return block(x, turns); });
+  return {{dropout(embedded, config_.dropout)}, config_.is_llama() ? per_position : Tensor()};
+}
+
+Logits Transformer::forward(const Tensor& tokens, KvCache* cache) {
+  require(cache == nullptr || !is_recording(),
+          "there is no gradient through a key-value cache; use it under NoGrad");
+  Embedded start = embed(tokens, cache != nullptr ? cache->length() : 0);
+  Residual x = std::move(start.x);
+  for (size_t layer = 0; Block & block : blocks) {
+    x = cache != nullptr ? block(x, start.turns, &cache->layer(layer++))
+                         : recomputable([&block, x, turns = start.turns] { return block(x, turns); });
+  }
   return {final_norm->after_adding(x.stream, x.branch).normed,
           head ? &head->weight : &token_embedding.weight};
 }

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "autograd/loss.h"
+#include "nn/kv_cache.h"
 #include "nn/layers.h"
 #include "nn/transformer_config.h"
 
@@ -20,7 +21,9 @@ class Block : public Module {
   Block(Module* parent, std::string_view name, const TransformerConfig& config);
 
   // `turns` are RoPE's, for Llama.
-  Residual operator()(const Residual& x, const Tensor& turns);
+  Residual operator()(const Residual& x, const Tensor& turns, LayerCache* cache = nullptr);
+  // In the order of their use.
+  std::array<Linear*, 4> linears() { return {&qkv, &attention_out, &mlp_in, &mlp_out}; }
 
   Norm attention_norm;
   Linear qkv;  // queries, keys and values in one GEMM
@@ -42,7 +45,16 @@ class Transformer : public Module {
   const TransformerConfig& config() const { return config_; }
 
   // From int32 [batch, tokens], with no more tokens than the context.
-  Logits operator()(const Tensor& tokens);
+  Logits operator()(const Tensor& tokens) { return forward(tokens, nullptr); }
+  // The tokens follow those in the cache, and are added to it. There is no gradient through a cache.
+  Logits operator()(const Tensor& tokens, KvCache& cache) { return forward(tokens, &cache); }
+
+  struct Embedded {
+    Residual x;
+    Tensor turns;
+  };
+  // What the first block takes, for tokens from that position on.
+  Embedded embed(const Tensor& tokens, int64_t first_position = 0);
 
   Embedding token_embedding;
   std::optional<Embedding> position_embedding;
@@ -51,6 +63,8 @@ class Transformer : public Module {
   std::optional<Linear> head;  // absent when tied to the token embedding
 
  private:
+  Logits forward(const Tensor& tokens, KvCache* cache);
+
   TransformerConfig config_;
   Tensor per_position_;  // Llama's turns or GPT-2's position ids, grown to the longest sequence so far
 };

@@ -14,8 +14,8 @@ struct NamedArchitecture {
   Architecture architecture;
 };
 
-constexpr auto kArchitectures =
-    std::to_array<NamedArchitecture>({{"gpt2", Architecture::gpt2}, {"llama", Architecture::llama}});
+constexpr auto kArchitectures = std::to_array<NamedArchitecture>(
+    {{"gpt2", Architecture::gpt2}, {"llama", Architecture::llama}, {"qwen2", Architecture::qwen2}});
 
 void require_size(std::string_view name, std::optional<int64_t> size) {
   require(size.value_or(1) >= 1, "{} must be at least 1, not {}", name, size.value_or(1));
@@ -65,6 +65,8 @@ void TransformerConfig::validate() const {
   require(std::isfinite(norm_epsilon) && norm_epsilon >= 0, "the norms' epsilon is {}", norm_epsilon);
   require(padding_token.value_or(0) >= 0 && padding_token.value_or(0) < vocab,
           "pad_token_id {} is outside the vocabulary of {}", padding_token.value_or(0), vocab);
+  require(arch != Architecture::qwen2 || !(attention_bias || mlp_bias),
+          "Qwen2 has biases on its queries, keys and values only");
   if (is_llama()) return validate_rope(*this);
   require(kv_heads.value_or(heads) == heads, "--kv-heads needs --arch llama; GPT-2 has no grouped queries");
   require(attention_heads().query_columns() == width, "GPT-2's head size is --width over --heads");
@@ -85,7 +87,7 @@ double TransformerConfig::parameter_count() const {
   const bool gpt2 = !is_llama();
   const Heads split = attention_heads();
   const double norm = matrix(width, 1, gpt2);
-  const double block = 2 * norm + matrix(split.columns(), width, gpt2 || attention_bias) +
+  const double block = 2 * norm + matrix(split.columns(), width, has_qkv_bias()) +
                        matrix(width, split.query_columns(), gpt2 || attention_bias) +
                        matrix((gpt2 ? 1 : 2) * hidden_width(), width, gpt2 || mlp_bias) +
                        matrix(width, hidden_width(), gpt2 || mlp_bias);

@@ -9,7 +9,8 @@
 namespace mantissa {
 
 // GPT-2 has LayerNorm, learned positions and biases. Llama has RMSNorm, RoPE and a SwiGLU MLP.
-enum class Architecture : uint8_t { gpt2, llama };
+// Qwen2 is Llama with biases on the queries, keys and values.
+enum class Architecture : uint8_t { gpt2, llama, qwen2 };
 
 Architecture architecture_named(std::string_view name);
 std::string_view name_of(Architecture architecture);
@@ -53,7 +54,9 @@ struct TransformerConfig {
   // Throws, naming the flag at fault, unless these sizes make a model.
   void validate() const;
 
-  bool is_llama() const { return arch == Architecture::llama; }
+  // Whether it is of Llama's family.
+  bool is_llama() const { return arch != Architecture::gpt2; }
+  bool has_qkv_bias() const { return arch != Architecture::llama || attention_bias; }
   Heads attention_heads() const;
   int64_t hidden_width() const;
   bool is_tied() const { return tied_head.value_or(!is_llama()); }

@@ -4,28 +4,39 @@
 
 #include "core/check.h"
 #include "core/json.h"
+#include "core/text.h"
 
 namespace mantissa {
 namespace {
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
+std::string single_file(const std::string& stem) { return stem + ".safetensors"; }
+std::string index_file(const std::string& stem) { return single_file(stem) + ".index.json"; }
+
+std::string about_pickles(const std::filesystem::path& folder, const std::string& stem) {
+  for (const std::filesystem::path& entry : entries_of(folder)) {
+    if (std::set<std::string>{".bin", ".pt", ".pth", ".ckpt"}.contains(
+            lower_case(entry.extension().native())) &&
+        entry.stem() != "training_args") {
+      return fmt::format(
+          "; {} is pickled and is not read, so fetch the model's {}, or save it again with save_pretrained",
+          entry.filename(), single_file(stem));
+    }
+  }
+  return {};
+}
 
 }  // namespace
 
-WeightFiles::WeightFiles(const std::filesystem::path& folder) : path_(folder / kSingleFile) {
+WeightFiles::WeightFiles(const std::filesystem::path& folder, const std::string& stem)
+    : path_(folder / single_file(stem)) {
   std::error_code absent;
   if (exists(path_, absent)) {
     open(path_);
-  } else if (exists(folder / kIndexFile, absent)) {
-    path_ = folder / kIndexFile;
+  } else if (exists(folder / index_file(stem), absent)) {
+    path_ = folder / index_file(stem);
     open_indexed();
   } else {
-    fail("{} is missing, and so is {}{}", path_, kIndexFile,
-         exists(folder / "pytorch_model.bin", absent)
-             ? "; pytorch_model.bin is not read, so save the model again "
-               "with save_pretrained"
-             : "");
+    fail("{} is missing, and so is {}{}", path_, index_file(stem), about_pickles(folder, stem));
   }
 }
 
@@ -51,11 +62,18 @@ void WeightFiles::open_indexed() {
   }
 }
 
-void write_weight_files(const std::filesystem::path& folder, const std::vector<StoredTensor>& tensors,
-                        int64_t max_file_bytes, FunctionRef<Tensor(size_t)> content) {
+void write_weight_files(const Communicator& ranks, const std::filesystem::path& folder,
+                        const std::vector<TensorToWrite>& tensors, int64_t max_file_bytes,
+                        const std::string& stem) {
+  if (ranks.rank() != 0) {
+    // Tensors of one dtype are written in their order, and a model that is spread over ranks has no other.
+    for (const TensorToWrite& tensor : tensors) tensor.content();
+    return;
+  }
+  make_folder(folder);
   std::vector<std::vector<StoredTensor>> files;
   int64_t total_bytes = 0;
-  for (int64_t room = 0; const StoredTensor& tensor : tensors) {
+  for (int64_t room = 0; const auto& [tensor, content] : tensors) {
     if (tensor.bytes() > room) {
       files.emplace_back();
       room = max_file_bytes;
@@ -67,15 +85,16 @@ void write_weight_files(const std::filesystem::path& folder, const std::vector<S
   const bool single = files.size() == 1;
   Json index{{"metadata", {{"total_size", total_bytes}}}};
   for (size_t file = 0, first = 0; file < files.size(); first += files[file++].size()) {
-    const std::string name =
-        single ? kSingleFile : fmt::format("model-{:05}-of-{:05}.safetensors", file + 1, files.size());
+    const std::string name = single
+                                 ? single_file(stem)
+                                 : fmt::format("{}-{:05}-of-{:05}.safetensors", stem, file + 1, files.size());
     write_safetensors(folder / name, files[file], {{"format", "pt"}},
-                      [&](size_t i) { return content(first + i); });
+                      [&](size_t i) { return tensors[first + i].content().to(Device::cpu); });
     for (const StoredTensor& tensor : files[file]) index["weight_map"][tensor.name] = name;
   }
-  if (!single) write_file(folder / kIndexFile, to_text(index, 2) + "\n");
+  if (!single) write_file(folder / index_file(stem), to_text(index, 2) + "\n");
   // What an earlier save left in the other layout would be read in place of these.
-  remove_path(folder / (single ? kIndexFile : kSingleFile));
+  remove_path(folder / (single ? index_file(stem) : single_file(stem)));
 }
 
 }  // namespace mantissa

@@ -2,7 +2,9 @@
 
 #include <deque>
 
+#include <functional>
 #include <map>
+#include "core/communicator.h"
 #include "core/safetensors.h"
 
 namespace mantissa {
@@ -10,12 +12,15 @@ namespace mantissa {
 // A folder's model.safetensors, or the files that its model.safetensors.index.json names.
 class WeightFiles : Pinned {
  public:
-  explicit WeightFiles(const std::filesystem::path& folder);
+  explicit WeightFiles(const std::filesystem::path& folder, const std::string& stem = "model");
 
   // The single file or the index, for messages.
   const std::filesystem::path& path() const { return path_; }
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
   Tensor read(const StoredTensor& tensor) const { return holders_.at(tensor.name)->read(tensor); }
+  Tensor read(const StoredTensor& tensor, int64_t first, int64_t count) const {
+    return holders_.at(tensor.name)->read(tensor, first, count);
+  }
 
  private:
   void open(const std::filesystem::path& file);
@@ -27,8 +32,15 @@ class WeightFiles : Pinned {
   std::map<std::string, const SafetensorsReader*> holders_;
 };
 
-// A tensor larger than `max_file_bytes` gets a file of its own.
-void write_weight_files(const std::filesystem::path& folder, const std::vector<StoredTensor>& tensors,
-                        int64_t max_file_bytes, FunctionRef<Tensor(size_t)> content);
+struct TensorToWrite {
+  StoredTensor stored;
+  std::function<Tensor()> content;  // on any device
+};
+
+// All ranks call it, and ask for each content in one order; the first writes. A tensor larger than
+// `max_file_bytes` gets a file of its own.
+void write_weight_files(const Communicator& ranks, const std::filesystem::path& folder,
+                        const std::vector<TensorToWrite>& tensors, int64_t max_file_bytes = INT64_MAX,
+                        const std::string& stem = "model");
 
 }  // namespace mantissa

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "autograd/precision.h"
+#include "nn/module.h"
+
+namespace mantissa {
+
+// How a deployed linear layer rounds its weight, and perhaps its input. A delayed tensor scale on the input
+// is a static one, which calibration finds.
+struct LayerFormat {
+  QuantSpec weights;
+  std::optional<QuantSpec> inputs{};
+
+  bool operator==(const LayerFormat&) const = default;
+};
+
+// By the names that patterns match, such as "blocks.0.qkv". A layer that is absent is not rounded.
+using LayerFormats = std::map<std::string, LayerFormat>;
+
+// For every linear layer that a precision's recipe covers, but those that match a pattern.
+LayerFormats uniform_formats(const Module& model, const LayerFormat& format,
+                             const std::vector<std::string>& exclude = {});
+// Those that quantisation-aware training in this precision prepares the model for.
+LayerFormats qat_formats(const Module& model, const Precision& precision);
+
+}  // namespace mantissa

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+
+struct pcre2_real_code_8;
+
+namespace mantissa {
+
+// A regular expression over valid UTF-8, with Unicode's classes.
+class Pattern {
+ public:
+  struct Match {
+    size_t first, end;
+  };
+
+  explicit Pattern(std::string_view expression);
+  static Pattern literal(std::string_view text);
+
+  // The first match that is not empty, from that offset on.
+  std::optional<Match> find(std::string_view text, size_t from) const;
+
+ private:
+  Pattern(std::string_view expression, uint32_t options);
+
+  std::shared_ptr<pcre2_real_code_8> code_;
+};
+
+}  // namespace mantissa
