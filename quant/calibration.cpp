@@ -1,0 +1,72 @@
+#include "quant/calibration.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "autograd/layer_plan.h"
+#include "autograd/node.h"
+#include "autograd/ops.h"
+#include "autograd/pass.h"
+#include "core/check.h"
+#include "core/text.h"
+
+namespace mantissa {
+namespace {
+
+constexpr size_t kFewestDistinctTokens = 8;
+
+class InputWatch final : public LayerWatch {
+ public:
+  void rounded(const Parameter& weight, int operand, const Tensor& source, const QuantizedTensor& /*matrix*/,
+               bool /*transposed*/) override {
+    if (operand == 0) sums.at(&weight).add(source.matrix());
+  }
+
+  std::map<const Parameter*, InputSums> sums;
+};
+
+}  // namespace
+
+Calibration::Calibration(Transformer& model, const Batches& batches, Device device) {
+  const NoTape not_training;
+  model.token_embedding.initialize(1, device);
+  if (model.position_embedding) model.position_embedding->initialize(1, device);
+  std::set<int32_t> distinct;
+  for (int64_t index = 0; index < batches.count; ++index) {
+    const Tensor tokens = batches.at(index).inputs.to(Device::cpu);
+    distinct.insert(tokens.ints().begin(), tokens.ints().end());
+    const Transformer::Embedded start = model.embed(tokens.to(device));
+    parts_.push_back({start.x.stream.value(), start.turns});
+  }
+  if (distinct.size() < kFewestDistinctTokens)
+    defect_ =
+        fmt::format("the calibration text has only {}", counted(std::ssize(distinct), "distinct token"));
+}
+
+std::array<InputStatistics, 4> Calibration::measure(Block& block, bool with_gram,
+                                                    const Progress& progress) const {
+  InputWatch watch;
+  for (const Linear* layer : block.linears())
+    watch.sums.try_emplace(&layer->weight, layer->weight.shape()[1], parts_[0].stream.device(), with_gram);
+  const NoTape not_training;
+  const PassScope pass({.watch = &watch});
+  for (size_t done = 0; const Part& part : parts_) {
+    block({part.stream}, part.turns);
+    progress(static_cast<double>(++done) / static_cast<double>(parts_.size()));
+  }
+  std::array<InputStatistics, 4> statistics;
+  std::ranges::transform(block.linears(), statistics.begin(),
+                         [&](const Linear* layer) { return watch.sums.at(&layer->weight).finish(); });
+  return statistics;
+}
+
+void Calibration::pass_through(Block& block) {
+  const NoTape not_training;
+  for (Part& part : parts_) {
+    const Residual out = block({part.stream}, part.turns);
+    part.stream = (out.stream + out.branch).value();
+  }
+}
+
+}  // namespace mantissa

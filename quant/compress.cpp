@@ -1,0 +1,147 @@
+#include "quant/compress.h"
+
+#include <algorithm>
+
+#include "autograd/parameter_home.h"
+#include "core/check.h"
+#include "core/named_table.h"
+#include "kernels/cpu/team.h"
+#include "quant/calibration.h"
+#include "quant/layer_compression.h"
+
+namespace mantissa {
+namespace {
+
+constexpr auto kMethods = std::to_array<Named<Method>>({{"rtn", Method::rtn},
+                                                        {"gptq", Method::gptq},
+                                                        {"awq", Method::awq},
+                                                        {"smoothquant", Method::smoothquant},
+                                                        {"atom", Method::atom}});
+constexpr auto kPrunings = std::to_array<Named<Pruning>>({{"none", Pruning::none},
+                                                          {"magnitude", Pruning::magnitude},
+                                                          {"wanda", Pruning::wanda},
+                                                          {"sparsegpt", Pruning::sparsegpt}});
+
+bool has_static_scale(const LayerFormat& format) {
+  return format.inputs && format.inputs->tensor_scale == TensorScale::delayed;
+}
+
+bool is_plain_integer(const QuantSpec& spec, int bits) {
+  return spec.element == integer(bits, -(1 << (bits - 1))) && spec.block_scale == BlockScale::fp32 &&
+         spec.zero_point == ZeroPoint::none;
+}
+
+void require_suitable(const LayerFormat& format, Method method) {
+  const std::string_view name = kMethods[static_cast<size_t>(method)].name;
+  const QuantSpec& weights = format.weights;
+  weights.validate();
+  if (!weights.element.packed()) {
+    require(method == Method::rtn && !format.inputs,
+            "--method {} and --activations need a --format of 8 bits or fewer, such as int4, int8 or fp8",
+            name);
+    return;
+  }
+  for (const QuantSpec& spec : {weights, format.inputs.value_or(weights)}) {
+    spec.validate();
+    require(spec.element.packed() &&
+                (spec.block_scale != BlockScale::none || spec.tensor_scale != TensorScale::none),
+            "{} is not a scaled format of 8 bits or fewer; try int8, int4, nf4, fp8, an MX format or nvfp4",
+            describe(spec));
+  }
+  if (method == Method::smoothquant) {
+    require(format.inputs.has_value(),
+            "--method smoothquant is for rounded activations; give it --format int8 or fp8, or add "
+            "--activations. For "
+            "weights alone, take gptq or awq");
+  }
+  if (method == Method::atom) {
+    require(is_plain_integer(weights, 4) && format.inputs && is_plain_integer(*format.inputs, 4),
+            "--method atom makes symmetric int4 weights and activations; give it --format int4, or take gptq "
+            "for other formats");
+  }
+}
+
+void require_compressible(Transformer& model, const LayerFormats& formats) {
+  size_t found = 0;
+  for (Block& block : model.blocks) {
+    for (const Linear* layer : block.linears()) {
+      require(!layer->weight.is_packed(), "{} is quantised already; start from the model before quantising",
+              layer->name());
+      require(!layer->adapter, "{} has an adapter; save the model, which merges it, and compress that",
+              layer->name());
+      require(!layer->weight.has_value() || !ParameterHome::of(layer->weight).is_spread(),
+              "the model is spread over the ranks; save it, and compress the folder");
+      found += formats.count(layer->name());
+    }
+  }
+  require(found == formats.size(), "some of the formats are for layers that the model does not have");
+}
+
+std::vector<LayerReport> compress_blocks(Transformer& model, const CompressOptions& options) {
+  std::optional<Calibration> calibration;
+  if (options.needs_calibration()) calibration.emplace(model, options.calibration, options.device);
+  const Heads heads = model.config().attention_heads();
+  std::vector<LayerReport> reports;
+  for (double done = 0; Block & block : model.blocks) {
+    const auto progress = [&](double share) {
+      if (options.progress) options.progress((done + share) / static_cast<double>(model.blocks.size()));
+    };
+    block.initialize(1, options.device);
+    std::array<std::optional<InputStatistics>, 4> inputs;
+    if (calibration)
+      std::ranges::move(calibration->measure(block, true, [&](double share) { progress(share / 2); }),
+                        inputs.begin());
+
+    // From the last, since smoothing a layer changes the one before it.
+    const auto first_report = std::ssize(reports);
+    for (int index = 3; index >= 0; --index) {
+      Linear& layer = *block.linears()[index];
+      if (!options.formats.contains(layer.name())) continue;
+      // An error in queries and keys goes through the softmax, where its size says little.
+      const int64_t first_to_clip = &layer == &block.qkv ? heads.query_columns() + heads.key_columns() : 0;
+      LayerCompression compression(layer, options, std::exchange(inputs[index], {}),
+                                   calibration ? calibration->defect() : "");
+      reports.insert(reports.begin() + first_report,
+                     compression.run({block, model.config(), layer}, first_to_clip));
+      progress(0.9 - 0.1 * index);
+    }
+    block.initialize(1, options.device);
+    if (calibration && &block != &model.blocks.back()) calibration->pass_through(block);
+    ++done;
+  }
+  model.initialize(1, options.device);
+  return reports;
+}
+
+}  // namespace
+
+Method method_named(std::string_view name) { return row_named(kMethods, name, "--method").value; }
+
+Pruning pruning_named(std::string_view name) { return row_named(kPrunings, name, "--sparse").value; }
+
+bool CompressOptions::needs_calibration() const {
+  return method != Method::rtn || pruning == Pruning::wanda || pruning == Pruning::sparsegpt ||
+         std::ranges::any_of(formats, [](const auto& layer) { return has_static_scale(layer.second); });
+}
+
+void CompressOptions::validate() const {
+  require(!formats.empty(), "no layer is left to compress");
+  for (const auto& [layer, format] : formats) require_suitable(format, method);
+  require(damping >= 0 && damping <= 10, "--damping must be from 0 to 10, not {}", damping);
+  require(smoothing >= 0 && smoothing <= 1, "--smoothing must be from 0 to 1, not {}", smoothing);
+  require(outliers >= 0, "--outliers must be 0 or more, not {}", outliers);
+}
+
+std::vector<LayerReport> compress(Transformer& model, const CompressOptions& options) {
+  options.validate();
+  require(options.calibration.count > 0 || !options.needs_calibration(),
+          "this method, pruning or static scale needs calibration data");
+  require_compressible(model, options.formats);
+  model.freeze();
+  std::vector<LayerReport> reports;
+  const auto work = [&] { reports = compress_blocks(model, options); };
+  options.device == Device::cpu ? cpu::with_team(work) : work();
+  return reports;
+}
+
+}  // namespace mantissa

@@ -1,0 +1,183 @@
+#include "quant/gguf.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "autograd/packed_weight.h"
+#include "autograd/parameter_home.h"
+#include "core/check.h"
+#include "core/text.h"
+#include "kernels/cpu/team.h"
+#include "kernels/reduce.h"
+#include "nn/rope_table.h"
+#include "quant/calibration.h"
+#include "quant/compress.h"
+#include "quant/gguf/model_keys.h"
+#include "quant/gguf/model_tensors.h"
+#include "quant/gguf/rows.h"
+
+namespace mantissa {
+namespace {
+
+using gguf::Type;
+
+constexpr float kLargestHalf = 65504;
+
+// What each of RoPE's plain frequencies is divided by.
+gguf::TensorEntry rope_divisors(TransformerConfig config) {
+  const std::vector<double> scaled = rope_frequencies(config);
+  config.rope_scaling = {};
+  std::vector<float> divisors(scaled.size());
+  std::ranges::transform(rope_frequencies(config), scaled, divisors.begin(),
+                         [](double plain, double own) { return static_cast<float>(plain / own); });
+  return {"rope_freqs.weight", {std::ssize(divisors)}, Type::f32, [divisors] {
+            return std::string(reinterpret_cast<const char*>(divisors.data()),
+                               divisors.size() * sizeof(float));
+          }};
+}
+
+class Export {
+ public:
+  Export(const ModelFolder& folder, const GgufOptions& options)
+      : folder_(folder), options_(options), model_(folder.config()) {}
+
+  GgufReport write(const std::filesystem::path& file) {
+    gguf::Metadata metadata;
+    gguf::add_architecture(model_.config(), metadata);
+    if (!options_.name.empty()) metadata.add("general.name", options_.name);
+    metadata.add("general.file_type", mix_.file_type);
+    metadata.add("general.quantization_version", int64_t{2});
+    gguf::add_tokenizer(folder_, metadata);
+    load();
+    if (options_.calibration.count > 0) measure_importance();
+
+    std::vector<gguf::TensorEntry> entries;
+    double linear_bytes = 0, linear_weights = 0;
+    for (const gguf::ModelTensor& tensor : gguf::tensors_of(model_)) {
+      const gguf::TensorEntry& entry = entries.emplace_back(entry_for(tensor));
+      if (entry.shape.rank() == 1 || tensor.block < 0) continue;
+      linear_bytes += static_cast<double>(entry.bytes());
+      linear_weights += static_cast<double>(entry.shape.elements());
+    }
+    if (model_.config().rope_scaling) entries.push_back(rope_divisors(model_.config()));
+    for (const gguf::TensorEntry& entry : entries) ++report_.tensors[std::string(describe(entry.type).name)];
+    for (const auto& [note, count] : tensors_by_note_)
+      report_.notes.push_back(fmt::format("{}: {}", counted(count, "tensor"), note));
+    report_.bits_per_weight = 8 * linear_bytes / linear_weights;
+    report_.bytes = gguf::write_container(file, metadata, entries);
+    return report_;
+  }
+
+ private:
+  void load() {
+    folder_.load_into(model_);
+    model_.freeze();
+    LayerFormats trained = folder_.qat_formats();
+    for (auto& [layer, format] : trained) format.inputs = {};
+    if (!trained.empty() && !folder_.is_quantized())
+      compress(model_, {.formats = trained, .device = options_.device});
+    model_.initialize(1, options_.device);
+  }
+
+  void measure_importance() {
+    if (describe(mix_.main).part_values == 0 || mix_.main == Type::q8_0 || mix_.main == Type::mxfp4) {
+      report_.notes.push_back(fmt::format("{} has nothing to fit, so --data is not used", mix_.name));
+      return;
+    }
+    Calibration calibration(model_, options_.calibration, options_.device);
+    if (!calibration.defect().empty()) {
+      report_.notes.push_back("there is no importance matrix, since " + calibration.defect());
+      return;
+    }
+    calibration_share_ = 0.8;
+    for (double done = 0; Block & block : model_.blocks) {
+      const auto inputs = calibration.measure(block, false, [&](double share) {
+        show(calibration_share_ * (done + share) / static_cast<double>(model_.blocks.size()));
+      });
+      for (size_t index = 0; index < inputs.size(); ++index) {
+        if (!inputs[index].is_usable()) continue;
+        // A channel that this text left idle still counts a little.
+        std::vector<float>& own = importance_[&block.linears()[index]->weight] = inputs[index].mean_square;
+        const float mean = std::reduce(own.begin(), own.end()) / static_cast<float>(own.size());
+        for (float& value : own) value = value / mean + 1e-3F;
+      }
+      calibration.pass_through(block);
+      ++done;
+    }
+  }
+
+  Type fitting_type(const gguf::ModelTensor& tensor) {
+    const Type wanted = mix_.type_for(tensor, model_.config());
+    const int64_t columns = tensor.shape()[-1];
+    Type type = wanted;
+    while (columns % describe(type).values != 0) type = describe(type).fallback;
+    if (type != wanted) {
+      ++tensors_by_note_[fmt::format("{} instead of {}, whose blocks of {} do not divide rows of {}",
+                                     describe(type).name, describe(wanted).name, describe(wanted).values,
+                                     columns)];
+    }
+    return type;
+  }
+
+  // If `type` can keep them.
+  std::optional<QuantizedTensor> codes_of(const Parameter& parameter, Type type) {
+    const std::optional<PackedWeight> packed = ParameterHome::of(parameter).packed();
+    if (!packed) return {};
+    if (packed->pieces[0].input) ++tensors_by_note_["the inputs' rounding is left to llama.cpp"];
+    const bool is_simple = packed->pieces.size() == 1 && !packed->input_gains.defined();
+    const QuantizedTensor& matrix = packed->pieces[0].matrix;
+    if (is_simple && gguf::has_grid_of(type, matrix)) return matrix;
+    if (type == Type::f32) return {};
+    std::string advice;
+    for (const Type other : {Type::q8_0, Type::q4_1, Type::q4_0, Type::mxfp4}) {
+      if (is_simple && gguf::has_grid_of(other, matrix))
+        advice = fmt::format("; --gguf {} would keep its codes", describe(other).name);
+    }
+    ++tensors_by_note_[fmt::format("rounded again, since {} lacks the model's own grid{}", mix_.name,
+                                   advice)];
+    return {};
+  }
+
+  gguf::TensorEntry entry_for(const gguf::ModelTensor& tensor) {
+    const Type type = fitting_type(tensor);
+    const std::optional<QuantizedTensor> codes = codes_of(*tensor.parameter, type);
+    report_.kept += codes ? 1 : 0;
+    return {
+        tensor.name(), tensor.shape(), type, [this, tensor, type, codes] {
+          show(calibration_share_ + (1 - calibration_share_) * written_ / model_.config().parameter_count());
+          written_ += static_cast<double>(tensor.shape().elements());
+          const Tensor value = tensor.parameter->value().to(Device::cpu);
+          require(kernels::amax(value).item() <=
+                      (type == Type::f32 || type == Type::bf16 ? kLargestFloat : kLargestHalf),
+                  "{} has values that are not finite, or too large for {}", tensor.parameter->name(),
+                  describe(type).name);
+          if (codes) return gguf::copy_rows(codes->to(Device::cpu), tensor.rows, type);
+          return gguf::encode_rows(value.reshape({value.shape()[0], value.elements() / value.shape()[0]}),
+                                   tensor.rows, type, importance_[tensor.parameter]);
+        }};
+  }
+
+  void show(double share) const {
+    if (options_.progress) options_.progress(share);
+  }
+
+  const ModelFolder& folder_;
+  const GgufOptions& options_;
+  const gguf::Mix& mix_ = gguf::Mix::named(options_.type);
+  Transformer model_;
+  std::map<const Parameter*, std::vector<float>> importance_;
+  std::map<std::string, int64_t> tensors_by_note_;
+  GgufReport report_;
+  double calibration_share_ = 0, written_ = 0;
+};
+
+}  // namespace
+
+GgufReport export_gguf(const ModelFolder& folder, const std::filesystem::path& file,
+                       const GgufOptions& options) {
+  GgufReport report;
+  cpu::with_team([&] { report = Export(folder, options).write(file); });
+  return report;
+}
+
+}  // namespace mantissa

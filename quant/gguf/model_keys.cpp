@@ -1,0 +1,130 @@
+#include "quant/gguf/model_keys.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/json.h"
+#include "nn/tokenizer/tables.h"
+#include "nn/tokenizer/unicode.h"
+
+namespace mantissa::gguf {
+namespace {
+
+constexpr int32_t kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5;
+
+// Llama 3's and Qwen2's differ only in how many digits make a word.
+std::string words_with_digits(std::string_view digits) {
+  return fmt::format(
+      R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+      digits);
+}
+
+// llama.cpp has its own code for each way to cut words, which the file only names.
+std::string_view splitter_name(const Tokenizer::Tables& tables) {
+  using Expressions = std::vector<std::string>;
+  Expressions own;
+  for (const WordSplitter& splitter : tables.splitters) {
+    require(!splitter.adds_space, "the tokenizer has add_prefix_space, which llama.cpp's BPE lacks");
+    if (splitter.pattern) own.push_back(splitter.expression);
+  }
+  if (own == Expressions{kGpt2Words}) return "gpt-2";
+  if (own == Expressions{R"(\p{N})", kGpt2Words}) return "smollm";
+  if (own == Expressions{words_with_digits(R"(\p{N})")}) return "qwen2";
+  require(own == Expressions{words_with_digits(R"(\p{N}{1,3})")},
+          "the tokenizer does not cut words as GPT-2's, SmolLM's, Llama 3's or Qwen2's does, so llama.cpp "
+          "would give other tokens");
+  return "llama-bpe";
+}
+
+std::string chat_template(const FolderExtras& extras) {
+  constexpr const char* kConfig = "tokenizer_config.json";
+  if (const auto file = extras.files.find("chat_template.jinja"); file != extras.files.end())
+    return file->second;
+  if (!extras.files.contains(kConfig)) return "";
+  const Json text = parse_json_object(extras.files.at(kConfig), kConfig).value("chat_template", Json());
+  return text.is_string() ? text.get<std::string>() : "";
+}
+
+void add_vocabulary(const Tokenizer& tokenizer, int64_t size, Metadata& metadata) {
+  std::vector<std::string> spellings(size), merges;
+  std::vector<int32_t> kinds(size, kNormal);
+  for (int32_t id = 0; id < size; ++id) {
+    const std::string text = tokenizer.decode({&id, 1});
+    spellings[id] = text.empty() ? fmt::format("[PAD{}]", id) : spelling_of_bytes(text);
+    if (text.empty()) kinds[id] = kUnused;
+  }
+  if (const Tokenizer::Tables* tables = tokenizer.tables()) {
+    for (const auto& [left, right] : tables->merges.pairs)
+      merges.push_back(fmt::format("{} {}", spellings[left], spellings[right]));
+    for (const AddedTokens* added : {&tables->in_raw_text, &tables->in_normalized_text}) {
+      for (const auto& [text, token] : added->all()) {
+        spellings[token.id] = text;
+        kinds[token.id] = token.special ? kControl : kUserDefined;
+      }
+    }
+  }
+  metadata.add("tokenizer.ggml.tokens", spellings);
+  metadata.add("tokenizer.ggml.token_type", kinds);
+  metadata.add("tokenizer.ggml.merges", merges);
+}
+
+}  // namespace
+
+void add_architecture(const TransformerConfig& config, Metadata& metadata) {
+  const std::string_view arch = name_of(config.arch);
+  const Heads heads = config.attention_heads();
+  require(config.is_llama() || config.activation == Activation::gelu_tanh,
+          "llama.cpp's GPT-2 has only the activation gelu_new");
+  require(
+      config.arch != Architecture::qwen2 || (heads.query_columns() == config.width && !config.rope_scaling &&
+                                             !config.attention_bias && !config.mlp_bias),
+      "llama.cpp's Qwen2 has no head_dim, further biases or Llama 3 RoPE of its own");
+  const auto add = [&](std::string_view key, auto value) {
+    metadata.add(fmt::format("{}.{}", arch, key), value);
+  };
+  metadata.add("general.architecture", arch);
+  add("block_count", config.layers);
+  add("context_length", config.context);
+  add("embedding_length", config.width);
+  add("feed_forward_length", config.hidden_width());
+  add("attention.head_count", heads.queries);
+  if (!config.is_llama()) return add("attention.layer_norm_epsilon", config.norm_epsilon);
+  add("attention.head_count_kv", heads.keys);
+  add("attention.layer_norm_rms_epsilon", config.norm_epsilon);
+  for (const char* key : {"attention.key_length", "attention.value_length", "rope.dimension_count"})
+    add(key, heads.size);
+  add("rope.freq_base", static_cast<float>(config.rope_theta));
+  add("vocab_size", config.vocab);
+}
+
+void add_tokenizer(const ModelFolder& folder, Metadata& metadata) {
+  const Tokenizer tokenizer = folder.tokenizer();
+  const int64_t vocab = folder.config().vocab;
+  if (!folder.has_tokenizer()) {
+    require(vocab == tokenizer.size(),
+            "the model has a vocabulary of {} but no tokenizer.json, which a GGUF file needs; copy that into "
+            "its folder",
+            vocab);
+  }
+  require(tokenizer.size() <= vocab, "the tokenizer has {} tokens, but the model only {}", tokenizer.size(),
+          vocab);
+  metadata.add("tokenizer.ggml.model", "gpt2");
+  metadata.add("tokenizer.ggml.pre", folder.has_tokenizer() ? splitter_name(*tokenizer.tables()) : "gpt-2");
+  add_vocabulary(tokenizer, vocab, metadata);
+
+  const std::vector<int32_t> prefix = tokenizer.prompt_prefix();
+  require(prefix.size() <= 1, "the tokenizer puts {} tokens before a prompt, and llama.cpp can put only one",
+          prefix.size());
+  metadata.add_flag("tokenizer.ggml.add_bos_token", !prefix.empty());
+  // llama.cpp must have both. Text never holds a zero byte.
+  const std::vector<int32_t> ends = folder.has_tokenizer() ? folder.end_tokens() : std::vector<int32_t>();
+  const int64_t end = ends.empty() ? 0 : ends[0];
+  metadata.add("tokenizer.ggml.bos_token_id",
+               int64_t{prefix.empty() ? folder.start_token().value_or(end) : prefix[0]});
+  metadata.add("tokenizer.ggml.eos_token_id", end);
+  if (ends.size() > 1) metadata.add("tokenizer.ggml.eot_token_id", int64_t{ends.back()});
+  if (const std::string text = chat_template(folder.extras()); !text.empty())
+    metadata.add("tokenizer.chat_template", text);
+}
+
+}  // namespace mantissa::gguf

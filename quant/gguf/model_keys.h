@@ -1,0 +1,12 @@
+#pragma once
+
+#include "nn/model_folder.h"
+#include "quant/gguf/container.h"
+
+namespace mantissa::gguf {
+
+// Each refuses what llama.cpp would not run as Mantissa does.
+void add_architecture(const TransformerConfig& config, Metadata& metadata);
+void add_tokenizer(const ModelFolder& folder, Metadata& metadata);
+
+}  // namespace mantissa::gguf

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "autograd/packed_weight.h"
+#include "quant/compensation.h"
+#include "quant/compress.h"
+#include "quant/smoothing.h"
+
+namespace mantissa {
+
+// Takes one linear layer through pruning, smoothing and rounding, as far as the options ask for each.
+class LayerCompression {
+ public:
+  // `inputs` is empty without calibration. A `defect` says why they cannot guide a method.
+  LayerCompression(Linear& layer, const CompressOptions& options, std::optional<InputStatistics> inputs,
+                   std::string defect);
+
+  // Smoothing also changes the source, which so must not be packed yet. AWQ clips no row before
+  // `first_to_clip`.
+  LayerReport run(const InputSource& source, int64_t first_to_clip);
+
+ private:
+  bool is_guided(std::string_view instead);
+  std::optional<Compensation> compensation(std::vector<int32_t> order, std::string_view instead);
+  void prune();
+  void smooth(const InputSource& source, int64_t first_to_clip);
+  PackedWeight::Piece piece_of(const LayerFormat& format, std::span<const int32_t> channels) const;
+  void split_off_outliers();
+  void round_with_compensation();
+  void measure(const Tensor& stored);
+
+  Linear& layer_;
+  const CompressOptions& options_;
+  const LayerFormat& format_;
+  InputStatistics inputs_;
+  std::string defect_;
+  Tensor exact_, weights_;  // before and after pruning and clipping
+  PackedWeight packed_;
+  LayerReport report_;
+};
+
+}  // namespace mantissa

@@ -1,0 +1,143 @@
+#include "quant/smoothing.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/cpu/team.h"
+#include "kernels/layout.h"
+#include "kernels/quantize.h"
+#include "quant/matrices.h"
+
+namespace mantissa {
+namespace {
+
+constexpr int kPowers = 20, kClips = 10;
+constexpr float kClipStep = 0.05F;
+
+Tensor rounded(const Tensor& weights, const QuantSpec& format) {
+  return kernels::dequantize(kernels::quantize(weights, format));
+}
+
+// `reach` has an entry for each block, by columns of blocks and then by rows.
+Tensor clamped(const Tensor& weights, int64_t group, const std::vector<float>& reach) {
+  const Tensor out = weights.to(Device::cpu).clone();
+  const int64_t rows = weights.rows(), columns = weights.columns();
+  cpu::parallel_for(rows, [&](int64_t row) {
+    for (int64_t first = 0; first < columns; first += group) {
+      const std::span<float> block =
+          out.floats().subspan(row * columns + first, std::min(group, columns - first));
+      float limit = 0;
+      for (const float value : block) limit = std::max(limit, std::abs(value));
+      limit *= reach[first / group * rows + row];
+      for (float& value : block) value = std::clamp(value, -limit, limit);
+    }
+  });
+  return out.to(weights.device());
+}
+
+}  // namespace
+
+InputSource::InputSource(Block& block, const TransformerConfig& config, const Linear& layer) {
+  const auto take = [&](auto& module) {
+    weight_ = &module.weight;
+    bias_ = module.bias ? &*module.bias : nullptr;
+  };
+  if (&layer == &block.qkv) take(block.attention_norm);
+  if (&layer == &block.mlp_in) take(block.mlp_norm);
+  if (&layer == &block.attention_out) {
+    const Heads heads = config.attention_heads();
+    take(block.qkv);
+    first_output_ = heads.query_columns() + heads.key_columns();
+    head_size_ = heads.size;
+    sharing_heads_ = heads.queries / heads.keys;
+  }
+  if (&layer == &block.mlp_out && (config.is_llama() || config.activation == Activation::relu)) {
+    take(block.mlp_in);
+    first_output_ = config.is_llama() ? config.hidden_width() : 0;
+  }
+}
+
+int64_t InputSource::source_of(int64_t channel) const {
+  return channel / head_size_ / sharing_heads_ * head_size_ + channel % head_size_;
+}
+
+std::vector<float> InputSource::tied(std::vector<float> by_channel) const {
+  std::vector<float> largest(by_channel.size());
+  for (int64_t channel = 0; channel < std::ssize(by_channel); ++channel)
+    largest[source_of(channel)] = std::max(largest[source_of(channel)], by_channel[channel]);
+  for (int64_t channel = 0; channel < std::ssize(by_channel); ++channel)
+    by_channel[channel] = largest[source_of(channel)];
+  return by_channel;
+}
+
+bool InputSource::divide_by(const std::vector<float>& scales) const {
+  if (weight_ == nullptr) return false;
+  std::vector<float> factors(weight_->shape()[0], 1);
+  for (int64_t channel = 0; channel < std::ssize(scales); ++channel)
+    factors[first_output_ + source_of(channel)] = 1 / scales[channel];
+  for (Parameter* parameter : {weight_, bias_}) {
+    if (parameter == nullptr) continue;
+    const Tensor value = parameter->value();
+    parameter->assign(
+        copy_of(value.shape().rank() == 1 ? times_columns(value, factors) : times_rows(value, factors)));
+  }
+  return true;
+}
+
+std::vector<float> smoothquant_scales(const Tensor& weights, const InputStatistics& inputs,
+                                      const InputSource& source, double alpha) {
+  constexpr double kFloor = 1e-5;
+  const std::vector<float> weight_maxima = source.tied(row_maxima(kernels::transpose(weights, 0, 1)));
+  std::vector<float> scales = source.tied(inputs.amax);
+  std::ranges::transform(scales, weight_maxima, scales.begin(), [&](double input, double weight) {
+    // A channel that calibration never saw at work may still be used later.
+    if (input < kFloor) return 1.0F;
+    return static_cast<float>(
+        std::max(std::pow(input, alpha) / std::pow(std::max(weight, kFloor), 1 - alpha), kFloor));
+  });
+  return scales;
+}
+
+std::vector<float> awq_scales(const Tensor& weights, const InputStatistics& inputs, const InputSource& source,
+                              const QuantSpec& format) {
+  const std::vector<float> magnitudes = source.tied(inputs.mean_magnitude);
+  std::vector<float> best(magnitudes.size(), 1), scales = best;
+  double least = INFINITY;
+  for (int power = 0; power < kPowers; ++power) {
+    std::ranges::transform(magnitudes, scales.begin(), [&](float mean) {
+      return std::max(std::pow(mean, static_cast<float>(power) / kPowers), 1e-4F);
+    });
+    const auto [low, high] = std::ranges::minmax(scales);
+    for (float& scale : scales) scale /= std::sqrt(low * high);
+    const Tensor stored = times_columns(rounded(times_columns(weights, scales), format), reciprocals(scales));
+    if (const double error = inputs.output_energy(difference(weights, stored)); error < least)
+      std::tie(least, best) = std::tie(error, scales);
+  }
+  return best;
+}
+
+Tensor awq_clipped(const Tensor& weights, const InputStatistics& inputs, const QuantSpec& format,
+                   int64_t first_row) {
+  if (format.block_scale == BlockScale::none || format.block.rows != 1) return weights;
+  const int64_t rows = weights.rows(), columns = weights.columns();
+  const int64_t group = format.block.columns == BlockShape::kWholeAxis ? columns : format.block.columns;
+  std::vector<float> best(ceil_div(columns, group) * rows, 1), least(best.size(), INFINITY);
+  for (int clip = 0; clip < kClips; ++clip) {
+    const float reach = 1 - kClipStep * static_cast<float>(clip);
+    const Tensor errors = kernels::transpose(
+        difference(weights, rounded(clamped(weights, group, std::vector(best.size(), reach)), format)), 0, 1);
+    for (int64_t first = 0; first < columns; first += group) {
+      const int64_t count = std::min(group, columns - first);
+      const Tensor own = errors.slice(first, count);
+      const std::vector<float> costs =
+          column_dots(product(columns_of(inputs.gram.slice(first, count), first, count), own), own);
+      for (int64_t row = first_row; row < rows; ++row) {
+        if (const int64_t at = first / group * rows + row; costs[row] < least[at])
+          std::tie(least[at], best[at]) = std::tie(costs[row], reach);
+      }
+    }
+  }
+  return clamped(weights, group, best);
+}
+
+}  // namespace mantissa
