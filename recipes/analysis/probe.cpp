@@ -44,6 +44,8 @@ Precision with_only(Precision precision, size_t gemm) {
   const auto keep_one = [&](Recipe& recipe) {
     Recipe exact;
     *exact.gemms()[gemm] = *recipe.gemms()[gemm];
+    if (gemm > 0)
+      exact.gemms()[gemm]->right.format.zero_point = ZeroPoint::none;  // which only forward's codes have
     recipe = exact;
   };
   keep_one(precision.recipe);

@@ -33,8 +33,7 @@ class Caster {
     spec_.scale_rule = scale_rule_named(arguments.scale_rule);
     require(arguments.group_size.value_or(1) >= 1, "--group-size must be at least 1, not {}",
             arguments.group_size.value_or(1));
-    if (arguments.group_size && spec_.block_scale == BlockScale::fp32)
-      spec_.block.columns = *arguments.group_size;
+    if (arguments.group_size) spec_ = spec_.with_group_size(*arguments.group_size);
     const std::string rounding = lower_case(arguments.rounding);
     require(rounding == "nearest" || rounding == "stochastic",
             "unknown --rounding '{}'; the known ones are nearest, stochastic", arguments.rounding);

@@ -20,6 +20,7 @@ struct Flag {
   std::string help;
   std::function<void(const std::vector<std::string>&)> receive;
   std::string group = "Options";
+  bool takes_any_text = false;  // also an empty one, or one that looks like a flag
 };
 
 // A flag that stores its value. The target must outlive the command.
@@ -27,6 +28,7 @@ Flag flag(std::string name, std::string help, bool& target);
 Flag flag(std::string name, std::string value_name, std::string help, std::string& target);
 Flag flag(std::string name, std::string value_name, std::string help, std::vector<std::string>& target);
 Flag flag(std::string name, std::string value_name, std::string help, std::optional<int64_t>& target);
+Flag flag(std::string name, std::string value_name, std::string help, std::optional<double>& target);
 
 struct Command {
   std::string name;
@@ -49,6 +51,11 @@ Command eval_command();
 Command formats_command();
 Command cast_command();
 Command doctor_command();
+Command tokenize_command();
+Command generate_command();
+Command merge_command();
+Command quantize_command();
+Command export_command();
 
 // Reads the arguments into the flags' targets. Null if they only asked for help, which is printed if
 // `prints`.

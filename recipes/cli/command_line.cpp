@@ -13,22 +13,24 @@ constexpr char kLiteral = '\x1F';
 std::string marked(std::string argument) {
   char* number_end = nullptr;
   std::strtod(argument.c_str(), &number_end);
-  if (argument.starts_with('[') || *number_end == '\0') return kLiteral + argument;
+  if (argument.starts_with('[') ||
+      (!argument.starts_with("--") && argument.find(kLiteral) != std::string::npos) || *number_end == '\0')
+    return kLiteral + argument;
   const size_t equals = argument.find('=');
   if (argument.starts_with("--") && equals != std::string::npos) argument.insert(equals + 1, 1, kLiteral);
   return argument;
 }
 
 std::string unmarked(std::string text) {
-  std::erase(text, kLiteral);
+  if (const size_t mark = text.find(kLiteral); mark != std::string::npos) text.erase(mark, 1);
   return text;
 }
 
 void declare(const Flag& flag, CLI::App& command) {
   const auto receive = [&](CLI::results_t values) {
     for (std::string& value : values) {
-      require(!value.starts_with("--") && !unmarked(value).empty(), "{} needs a value: {}", flag.name,
-              flag.value_name);
+      require(flag.takes_any_text || (!value.starts_with("--") && !unmarked(value).empty()),
+              "{} needs a value: {}", flag.name, flag.value_name);
       value = unmarked(value);
     }
     flag.receive(values);

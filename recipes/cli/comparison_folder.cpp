@@ -9,6 +9,7 @@
 #include "core/check.h"
 #include "core/json.h"
 #include "recipes/analysis/report.h"
+#include "recipes/cli/flag_values.h"
 #include "recipes/cli/run_folder.h"
 
 namespace mantissa::cli {
@@ -64,7 +65,7 @@ std::set<std::string> differences(const Json& earlier, const Json& asked) {
 
 const std::filesystem::path& checked(const std::filesystem::path& path, const ComparisonSettings& settings) {
   std::error_code absent;
-  require(!exists(path, absent) || is_directory(path, absent), "--out {} is a file; name a folder", path);
+  require_no_file(path);
   if (exists(path / kSettingsFile, absent)) return path;
   std::vector<std::string> ours{analysis::kMetricsFile, kConfigFile, analysis::kReportFile, "compare.json"};
   for (const auto& [precision, own] : settings.precisions) ours.push_back(folder_of(precision));

@@ -3,6 +3,7 @@
 #include <array>
 #include <charconv>
 
+#include "core/files.h"
 #include "core/named_table.h"
 #include "kernels/threads.h"
 
@@ -26,6 +27,32 @@ template double parse_number(std::string_view, std::string_view);
 void require_context_fits(int64_t context, const TransformerConfig& model) {
   require(context >= 1 && context <= model.context, "--context must be from 1 to the model's {}, not {}",
           model.context, context);
+}
+
+int64_t sequences_per_pass(int64_t context, Device device) {
+  return std::max<int64_t>((device == Device::cpu ? 2048 : 16384) / context, 1);
+}
+
+void require_no_file(const std::filesystem::path& out) {
+  std::error_code absent;
+  require(!exists(out, absent) || is_directory(out, absent), "--out {} is a file; name a folder", out);
+}
+
+void prepare_out_file(const std::filesystem::path& out, const std::filesystem::path& model,
+                      const std::vector<std::string>& data) {
+  require(!out.empty(), "name the file to write with --out");
+  std::error_code absent;
+  require(!is_directory(out, absent), "--out {} is a folder; name a file", out);
+  std::vector<std::filesystem::path> inputs = entries_of(model);
+  std::erase_if(inputs, [](const std::filesystem::path& file) {
+    return file.extension() == ".gguf" ||
+           (file.extension() == ".bin" && !file.filename().native().starts_with("pytorch_model"));
+  });
+  inputs.insert(inputs.end(), data.begin(), data.end());
+  for (const std::filesystem::path& input : inputs)
+    require(!equivalent(out, input, absent), "--out {} would overwrite the input {}; choose another", out,
+            input);
+  if (out.has_parent_path()) make_folder(out.parent_path());
 }
 
 std::optional<Device> device_named(std::string_view name) {

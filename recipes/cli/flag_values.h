@@ -2,6 +2,7 @@
 
 // The values of flags that several subcommands take.
 
+#include <filesystem>
 #include <optional>
 #include <string_view>
 
@@ -15,6 +16,15 @@ template <class Number>
 Number parse_number(std::string_view flag, std::string_view text);
 
 void require_context_fits(int64_t context, const TransformerConfig& model);
+
+// Enough rows for the GEMMs of a forward pass to run at full speed.
+int64_t sequences_per_pass(int64_t context, Device device);
+
+// For an --out that names a folder.
+void require_no_file(const std::filesystem::path& out);
+// For one that names a file, whose folder is made. It may replace an earlier result, but no input.
+void prepare_out_file(const std::filesystem::path& out, const std::filesystem::path& model,
+                      const std::vector<std::string>& data);
 
 // Empty for "auto".
 std::optional<Device> device_named(std::string_view name);

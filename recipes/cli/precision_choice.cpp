@@ -21,6 +21,9 @@ constexpr auto kBlockScales = std::to_array<Named<BlockScale>>({{"none", BlockSc
 constexpr auto kTensorScales = std::to_array<Named<TensorScale>>(
     {{"none", TensorScale::none}, {"current", TensorScale::current}, {"delayed", TensorScale::delayed}});
 
+constexpr auto kZeroPoints = std::to_array<Named<ZeroPoint>>(
+    {{"none", ZeroPoint::none}, {"whole", ZeroPoint::whole}, {"real", ZeroPoint::real}});
+
 BlockShape block_named(const std::string& name) {
   const std::string text = lower_case(name);
   if (text == "row") return {1, BlockShape::kWholeAxis};
@@ -46,6 +49,8 @@ void apply(const proto::Operand& given, OperandSpec& operand) {
   if (given.has_block()) format.block = block_named(given.block());
   if (given.has_tensor_scale())
     format.tensor_scale = row_named(kTensorScales, given.tensor_scale(), "tensor_scale").value;
+  if (given.has_zero_point())
+    format.zero_point = row_named(kZeroPoints, given.zero_point(), "zero_point").value;
   if (given.has_scale_rule()) {
     format.scale_rule = scale_rule_named(given.scale_rule());
     require(format.block_scale == BlockScale::e8m0, "scale_rule needs e8m0 scales, which {} has not",
@@ -60,6 +65,7 @@ const proto::Operand& tensor_in(const auto& given, std::string_view tensor) {
 }
 
 Recipe changed(Recipe recipe, const auto& given) {
+  if (given.has_straight_through()) recipe.straight_through = given.straight_through();
   const std::array own{&given.forward(), &given.input_gradient(), &given.weight_gradient()};
   const std::array absent{own[0]->has_gradient(), own[1]->has_input(), own[2]->has_weight()};
   for (size_t index = 0; index < own.size(); ++index) {
@@ -132,8 +138,21 @@ std::vector<Precision> recipes_in(const TrainConfig& config) {
 Precision precision_named(std::string_view name, const TrainConfig& config) {
   Precision precision = find_precision(name, recipes_in(config));
   if (!config.scale_rule().empty()) precision.set_scale_rule(scale_rule_named(config.scale_rule()));
+  if (config.has_group_size()) precision.set_group_size(config.group_size());
+  if (config.has_qat_start()) precision.qat_start = config.qat_start();
   precision.exclude.assign(config.exclude().begin(), config.exclude().end());
   return precision;
+}
+
+void add_inference_flags(std::vector<Flag>& flags, std::string& precision, std::string& config_file,
+                         TrainConfig& given) {
+  flags.push_back(
+      flag("--precision", "NAME", "a preset, or a recipe of --config (default: fp32)", precision));
+  flags.push_back(
+      flag("--config", "FILE", "a training config, for its recipes and the next three flags", config_file));
+  for (const char* field : {"scale_rule", "group_size", "exclude", "device", "threads"})
+    flags.push_back(config_flag(field, given));
+  for (Flag& flag : flags) flag.group = Flag().group;
 }
 
 std::vector<Precision> precisions_listed(const TrainConfig& config) {
@@ -147,11 +166,6 @@ std::vector<Precision> precisions_listed(const TrainConfig& config) {
     precisions.push_back(precision);
   }
   return precisions;
-}
-
-Precision after_last_switch(Precision precision) {
-  for (Override& change : precision.overrides) change.from_step = 1;
-  return precision;
 }
 
 }  // namespace mantissa::cli

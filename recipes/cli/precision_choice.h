@@ -10,13 +10,14 @@ namespace mantissa::cli {
 // All that the config defines. Throws if one contradicts itself, used or not.
 std::vector<Precision> recipes_in(const TrainConfig& config);
 
-// With the config's --scale-rule and --exclude.
+// With the config's --scale-rule, --group-size, --qat-start and --exclude.
 Precision precision_named(std::string_view name, const TrainConfig& config);
+
+// The flags with which `eval` and `generate` choose a precision and the hardware.
+void add_inference_flags(std::vector<Flag>& flags, std::string& precision, std::string& config_file,
+                         TrainConfig& given);
 
 // Those of --precisions, which must all differ.
 std::vector<Precision> precisions_listed(const TrainConfig& config);
-
-// For a model that is trained already: every switch at a step has been made.
-Precision after_last_switch(Precision precision);
 
 }  // namespace mantissa::cli

@@ -9,6 +9,7 @@
 #include "kernels/threads.h"
 #include "nn/model_folder.h"
 #include "recipes/cli/flag_values.h"
+#include "recipes/cli/model_files.h"
 #include "recipes/cli/precision_choice.h"
 #include "recipes/cli/status.h"
 #include "recipes/cli/table.h"
@@ -119,11 +120,15 @@ void print(const std::vector<Probe>& probes) {
 
 void probe(const Arguments& arguments, const World& world) {
   const TrainConfig config = MergedConfig(arguments.config_file, arguments.flags).config();
-  require(!arguments.model.empty(), "name a model folder with --model");
+
   std::vector<Precision> precisions = precisions_listed(config);
-  std::ranges::transform(precisions, precisions.begin(), after_last_switch);
+  std::ranges::transform(precisions, precisions.begin(), &Precision::finished);
   const Device device = choose_hardware(world, config);
-  const ModelFolder folder(arguments.model);
+  Status status(world);
+  const ModelFolder folder = open_model(arguments.model, status);
+  require(!folder.is_quantized(),
+          "{} is quantised, so it has no gradient to probe; name the model before quantising",
+          arguments.model);
   const int64_t context = arguments.context.value_or(folder.config().context);
   require_context_fits(context, folder.config());
   const int64_t count = arguments.batches.value_or(4);
@@ -137,14 +142,12 @@ void probe(const Arguments& arguments, const World& world) {
       world.communicator().ranks_on_node(), "probing " + arguments.model,
       "try a shorter --context or a smaller --batch");
   const TrainingWindows windows(
-      Corpus({config.data().begin(), config.data().end()}, {folder.config().vocab, !folder.has_tokenizer()}),
+      open_corpus({config.data().begin(), config.data().end()}, folder.config().vocab, &folder, status),
       {batch, context});
 
   Transformer model(folder.config());
   folder.load_into(model);
-  Status status(world);
   status.say_hardware(device, config.device());
-  for (const std::string& note : folder.notes()) status.say("note       " + note);
   const std::vector<Probe> probes =
       analysis::probe(world, model, device, precisions,
                       status.with_progress({count, [&](int64_t index) { return windows.at(index); }}),
@@ -160,7 +163,7 @@ void probe(const Arguments& arguments, const World& world) {
 Command probe_command() {
   const auto arguments = std::make_shared<Arguments>();
   std::vector flags{flag("--model", "DIR", "a Hugging Face model folder", arguments->model)};
-  for (const char* field : {"data", "precisions", "scale_rule", "exclude", "device", "threads"})
+  for (const char* field : {"data", "precisions", "scale_rule", "group_size", "exclude", "device", "threads"})
     flags.push_back(config_flag(field, arguments->flags));
   flags.insert(
       flags.end(),

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <utility>
 
+#include "autograd/packed_weight.h"
+#include "autograd/parameter_home.h"
 #include "core/check.h"
 #include "core/device_runtime.h"
 #include "core/text.h"
@@ -22,6 +24,7 @@ constexpr int64_t kRoundingSamples = 4;
 
 Transformer& with_weights(Transformer& model, const RunPlan& plan) {
   if (plan.folder) plan.folder->load_into(model);
+  if (plan.lora) add_lora(model, *plan.lora);
   return model;
 }
 
@@ -85,6 +88,7 @@ class Run {
 
   void introduce() {
     status_.say("model      " + inputs_.describe_model());
+    if (plan_.lora) describe_adapters();
     status_.say("data       " + inputs_.describe_data());
     status_.say("precision  " + plan_.engine.precision.name);
     for (const std::string& line : paths_) status_.say("           " + line);
@@ -116,10 +120,32 @@ class Run {
     log_unlogged();
   }
 
+  void save(const std::filesystem::path& model_path) {
+    if (plan_.lora) save_adapter(world_, model_, RunFolder::adapter_in(folder_), config_.init());
+    SaveOptions options{.unpack = true};
+    if (plan_.folder) options.extras = plan_.folder->extras();
+    options.qat_formats = qat_formats(model_, plan_.engine.precision);
+    save_model(world_, model_, model_path, options);
+  }
+
+  void describe_adapters() {
+    int64_t trained = 0, packed = 0, packed_bytes = 0;
+    for (const Parameter* parameter : model_.parameters()) {
+      if (!parameter->is_frozen()) trained += parameter->shape().elements();
+      if (!parameter->is_packed() || ParameterHome::of(*parameter).is_passing()) continue;
+      packed += parameter->local_shape().elements();
+      packed_bytes += ParameterHome::of(*parameter).packed()->bytes();
+    }
+    status_.say(fmt::format(
+        "adapters   rank {}, {} trained parameters{}", plan_.lora->rank, with_commas(trained),
+        packed == 0 ? ""
+                    : fmt::format("; the frozen linear weights take {:.3f} bits each",
+                                  8 * static_cast<double>(packed_bytes) / static_cast<double>(packed))));
+  }
+
   void finish() {
     const std::filesystem::path model_path = RunFolder::model_in(folder_);
-    save_model(world_, model_, model_path,
-               {.extras = plan_.folder ? plan_.folder->extras() : FolderExtras()});
+    save(model_path);
     // After the model, which is what matters if the disk has room for only one.
     if (config_.save_every() > 0 && engine_.steps() > 0 && !options_.series) checkpoints_->save();
     const Evaluation validation = validate();
@@ -149,6 +175,7 @@ class Run {
                               describe_bytes(static_cast<double>(summary.peak_bytes_per_rank))));
     }
     fmt::print("validation loss {:.4f}\nmodel saved in {}\n", validation.loss, model_path);
+    if (plan_.lora) fmt::print("adapter saved in {}\n", RunFolder::adapter_in(folder_));
   }
 
   // Neither its time nor its memory counts as the run's.

@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/json.h"
 #include "recipes/analysis/report.h"
+#include "recipes/cli/flag_values.h"
 
 namespace mantissa::cli {
 namespace {
@@ -40,9 +41,9 @@ std::string RunSummary::json(int indent) const {
 }
 
 void RunFolder::require_unused(const std::filesystem::path& path) {
+  require_no_file(path);
   std::error_code absent;
-  require(!exists(path, absent) || is_directory(path, absent), "--out {} is a file; name a folder", path);
-  for (const char* name : {kMetricsFile, kSummaryFile, kConfigFile, "model", "checkpoints"}) {
+  for (const char* name : {kMetricsFile, kSummaryFile, kConfigFile, "model", "adapter", "checkpoints"}) {
     require(
         !exists(path / name, absent) || (is_directory(path / name, absent) && is_empty(path / name, absent)),
         "{} already holds a run (it has {}); continue it with --resume, choose another --out, or remove it",
@@ -84,6 +85,7 @@ RunFolder::RunFolder(const std::filesystem::path& path, const std::string& confi
   remove_path(path_ / analysis::kReportFile);
   remove_drafts(path_);
   remove_drafts(model_in(path_));
+  remove_drafts(adapter_in(path_));
   keep_metrics_up_to(steps_done);
   write_file(path_ / kConfigFile, config);
 }

@@ -39,6 +39,7 @@ class RunFolder {
   RunFolder(const std::filesystem::path& path, const std::string& config, int64_t steps_done);
 
   static std::filesystem::path model_in(const std::filesystem::path& run) { return run / "model"; }
+  static std::filesystem::path adapter_in(const std::filesystem::path& run) { return run / "adapter"; }
   // Of every step of the run, before a resume too.
   const std::vector<double>& step_ms() const { return step_ms_; }
   int64_t skipped_steps() const { return skipped_steps_; }

@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "kernels/threads.h"
 #include "parallel/checkpoint/progress.h"
+#include "recipes/cli/model_files.h"
 #include "recipes/cli/status.h"
 #include "recipes/estimates/memory.h"
 
@@ -60,10 +61,24 @@ RunInputs::RunInputs(const TrainConfig& config, const World& world, Device devic
       validation(consecutive_windows(data_.validation, plan.windows, config.eval_tokens())) {}
 
 RunInputs::Data RunInputs::open_data() const {
-  const CorpusOptions options{plan.model.vocab, !plan.folder || !plan.folder->has_tokenizer()};
-  const Corpus all({config_.data().begin(), config_.data().end()}, options);
+  Status status(world_);
+  const auto open = [&](const auto& paths) {
+    return open_corpus({paths.begin(), paths.end()}, plan.model.vocab, plan.folder ? &*plan.folder : nullptr,
+                       status);
+  };
+  const Corpus all = open(config_.data());
   if (config_.val_data().empty()) return {all.training_part(), all.validation_part()};
-  return {all, Corpus({config_.val_data().begin(), config_.val_data().end()}, options)};
+  const Corpus validation = open(config_.val_data());
+  return {all, validation};
+}
+
+RunSettings RunInputs::settings() const {
+  RunSettings all = plan.settings(config_, data_.training);
+  // A checkpoint holds only what is trained.
+  if (plan.lora)
+    all.emplace_back("the frozen base",
+                     config_.has_init() ? fingerprint_of_weights(config_.init()) : "random");
+  return all;
 }
 
 RunSettings RunInputs::all_settings() const {

@@ -11,7 +11,7 @@ class RunInputs {
   RunInputs(const TrainConfig& config, const World& world, Device device);
 
   // What a resume must not change, beside the engine's own.
-  RunSettings settings() const { return plan.settings(config_, data_.training); }
+  RunSettings settings() const;
   // All that decides the validation loss, but for the hardware and the layout.
   RunSettings all_settings() const;
 

@@ -44,6 +44,33 @@ Layout layout_of(const TrainConfig& config) {
           wire == "fp32" ? DType::fp32 : DType::bf16};
 }
 
+std::optional<LoraOptions> lora_of(const TrainConfig& config, const Precision& precision) {
+  if (!config.has_lora() && !config.qlora()) {
+    require(!config.has_lora_alpha() && config.lora_layers().empty(),
+            "--lora-alpha and --lora-layers need --lora RANK or --qlora");
+    return {};
+  }
+  require(!precision.is_qat(),
+          "--precision {} trains the weights that LoRA freezes; leave one out, or try --qlora",
+          precision.name);
+  require(!config.keep_zeros(),
+          "--keep-zeros cannot hold with LoRA, since merging an adapter fills the zeros");
+  LoraOptions options;
+  if (config.has_lora()) options.rank = config.lora();
+  if (config.has_lora_alpha()) options.alpha = config.lora_alpha();
+  options.layers.assign(config.lora_layers().begin(), config.lora_layers().end());
+  if (config.qlora()) options.base_format = format_named("nf4-dq");
+  options.validate();
+  return options;
+}
+
+void require_input_kept(const TrainConfig& config) {
+  std::error_code absent;
+  const std::filesystem::path out = config.out();
+  require(out.empty() || !equivalent(out / "model", config.init(), absent),
+          "the run would overwrite its own --init {}; choose another --out", config.init());
+}
+
 EngineOptions engine_options(const TrainConfig& config, Device device) {
   require(!config.has_micro_batch() || config.micro_batch() >= 1, "--micro-batch must be at least 1, not {}",
           config.micro_batch());
@@ -60,7 +87,8 @@ EngineOptions engine_options(const TrainConfig& config, Device device) {
                      .growth_interval = static_cast<int32_t>(
                          std::clamp<int64_t>(config.loss_scale_interval(), INT32_MIN, INT32_MAX))},
       .max_skips_in_a_row = config.max_skips(),
-      .device = device};
+      .device = device,
+      .keep_zeros = config.keep_zeros()};
   options.layout =
       layout_of(config);  // apart, since GCC 12 destroys the nested members twice if a later one throws
   return options;
@@ -69,10 +97,15 @@ EngineOptions engine_options(const TrainConfig& config, Device device) {
 }  // namespace
 
 RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device)
-    : ranks(ranks), engine(engine_options(config, device)) {
+    : ranks(ranks), engine(engine_options(config, device)), lora(lora_of(config, engine.precision)) {
   if (config.has_init()) {
     model = folder.emplace(config.init()).config();
     require_agreement(config, model);
+    require_input_kept(config);
+    require(lora || !folder->is_quantized(),
+            "--init {} is quantised, so its weights cannot be trained; add --lora RANK, or start from the "
+            "model before quantising",
+            config.init());
   } else {
     model = new_model(config);
   }
@@ -88,6 +121,18 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device)
   require(config.keep() >= 1, "--keep must be at least 1, not {}", config.keep());
   require(windows.context >= 1, "--context must be at least 1, not {}", windows.context);
   engine.layout.validate(ranks, model.attention_heads().keys);
+}
+
+estimates::Workload RunPlan::workload() const {
+  estimates::Workload work{model, engine.precision, windows.context, windows.batch, engine.micro_batch,
+                           ranks, engine.layout};
+  if (!lora) return work;
+  estimates::Frozen frozen = folder ? estimates::Frozen::of(*folder) : estimates::Frozen();
+  if (lora->base_format && !frozen.packed_bytes)
+    frozen.packed_bytes = estimates::bytes_per_value(*lora->base_format, work.width());
+  frozen.adapter_rank = lora->rank;
+  work.frozen = frozen;
+  return work;
 }
 
 RunSettings RunPlan::settings(const TrainConfig& config, const Corpus& training) const {
@@ -114,6 +159,10 @@ RunSettings RunPlan::settings(const TrainConfig& config, const Corpus& training)
   add("--lr", config.lr());
   add("--min-lr", config.min_lr());
   add("--warmup", config.warmup());
+  if (lora) {
+    add("--lora-alpha", lora->alpha.value_or(2.0 * static_cast<double>(lora->rank)));
+    add("--qlora", lora->base_format.has_value());
+  }
   return all;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "nn/lora.h"
 #include "nn/model_folder.h"
 #include "parallel/checkpoints.h"
 #include "recipes/cli/train_config.h"
@@ -12,10 +13,7 @@ namespace mantissa::cli {
 struct RunPlan {
   RunPlan(const TrainConfig& config, int64_t ranks, Device device);
 
-  estimates::Workload workload() const {
-    return {model, engine.precision, windows.context, windows.batch, engine.micro_batch,
-            ranks, engine.layout};
-  }
+  estimates::Workload workload() const;
   // What a resume must not change, beside the engine's own.
   RunSettings settings(const TrainConfig& config, const Corpus& training) const;
 
@@ -24,6 +22,7 @@ struct RunPlan {
   TransformerConfig model;
   EngineOptions engine;
   WindowOptions windows;
+  std::optional<LoraOptions> lora;
 };
 
 }  // namespace mantissa::cli

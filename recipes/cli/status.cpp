@@ -62,16 +62,21 @@ void Status::show_progress(const std::string& line) {
   progress_shows_ = true;
 }
 
+Progress Status::bar(std::string label) {
+  return [this, label = std::move(label), start = Clock::now()](double share) {
+    if (share <= 0 || !progress_is_due()) return;
+    constexpr size_t kWidth = 20;
+    show_progress(fmt::format("{:<10} [{:.<{}}] {:.0f}%  {} left", label,
+                              std::string(static_cast<size_t>(share * kWidth), '#'), kWidth, 100 * share,
+                              describe_duration(seconds_since(start) * (1 - share) / share)));
+  };
+}
+
 Batches Status::with_progress(const Batches& batches) {
-  return {
-      batches.count, [this, batches, start = Clock::now()](int64_t index) {
-        if (index > 0 && progress_is_due()) {
-          const double left =
-              seconds_since(start) * static_cast<double>(batches.count - index) / static_cast<double>(index);
-          show_progress(fmt::format("{}%  {} left", 100 * index / batches.count, describe_duration(left)));
-        }
-        return batches.at(index);
-      }};
+  return {batches.count, [batches, show = bar("measuring")](int64_t index) {
+            show(static_cast<double>(index) / static_cast<double>(batches.count));
+            return batches.at(index);
+          }};
 }
 
 void Status::clear_progress() {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/pinned.h"
+#include "core/progress.h"
 #include "parallel/batch.h"
 #include "parallel/world.h"
 
@@ -31,12 +32,15 @@ class Status : Pinned {
 
   bool progress_is_due() const;
   void show_progress(const std::string& line);
+  // A bar with the time that is left, counted from now. This must outlive it.
+  Progress bar(std::string label);
   // The same batches, showing how far their reader has come. This must outlive them.
   Batches with_progress(const Batches& batches);
 
- private:
+  // Before writing to standard output.
   void clear_progress();
 
+ private:
   const World& world_;
   bool on_terminal_;
   bool progress_shows_ = false;

@@ -28,11 +28,7 @@ Corpus::Corpus(const std::vector<std::filesystem::path>& paths, const CorpusOpti
   require(!paths.empty(), "there is no data; name text or token files with --data");
   std::shared_ptr<File> spool;
   for (const std::filesystem::path& path : paths) {
-    require(options.allow_text || is_token_file(path),
-            "{} is text, but the model has a tokenizer.json, which this version cannot run; give it a .bin "
-            "token file",
-            path);
-    const auto& file = files_.emplace_back(std::make_shared<TokenFile>(path, options.vocab, spool));
+    const auto& file = files_.emplace_back(std::make_shared<TokenFile>(path, options, spool));
     file->check_first(kCheckedAtOnce - size_);
     size_ += file->size();
     ends_.push_back(size_);
@@ -46,6 +42,12 @@ std::string Corpus::units() const {
                                           : fmt::format("{}-bit ids", 8 * file->token_bytes()));
   }
   return fmt::format("{}", fmt::join(units, " and "));
+}
+
+int64_t Corpus::unknown_bytes() const {
+  int64_t count = 0;
+  for (const auto& file : files_) count += file->unknown_bytes();
+  return count;
 }
 
 std::string Corpus::fingerprint() const {

@@ -6,17 +6,21 @@
 #include <string>
 #include <vector>
 
+#include "core/progress.h"
+#include "nn/tokenizer.h"
+
 namespace mantissa {
 
 class TokenFile;
 
 struct CorpusOptions {
   int64_t vocab = 256;
-  bool allow_text = true;  // a model with a tokenizer must not be fed bytes
+  Tokenizer tokenizer{};  // for text; by default each byte is a token
+  Progress progress{};    // of tokenising a file
 };
 
 // The tokens of some files, one after the other, read from disk as they are needed. A name that ends in .bin
-// is a token file, llm.c's or nanoGPT's; anything else is text, a token for each byte. Either may be gzipped.
+// is a token file, llm.c's or nanoGPT's; anything else is text. Either may be gzipped.
 class Corpus {
  public:
   explicit Corpus(const std::vector<std::filesystem::path>& paths, const CorpusOptions& options = {});
@@ -27,6 +31,8 @@ class Corpus {
 
   // How the files are read: "bytes of text", "16-bit ids", or several of the kind.
   std::string units() const;
+  // Of text, which the tokenizer has no token for and dropped.
+  int64_t unknown_bytes() const;
 
   // The size and a checksum of 64 stretches spread over the tokens, which tells other data apart without
   // reading it all.

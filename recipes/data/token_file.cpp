@@ -1,7 +1,5 @@
 #include "recipes/data/token_file.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -9,6 +7,7 @@
 
 #include "core/check.h"
 #include "core/text.h"
+#include "recipes/data/text_file.h"
 
 namespace mantissa {
 namespace {
@@ -16,9 +15,6 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "token files and safetensors are little-endian");
 
 constexpr int64_t kChunk = 1 << 20;
-
-// Their bytes would train without complaint, and teach nothing.
-constexpr std::array kContainers{".xz", ".bz2", ".zst", ".zip", ".7z", ".npy", ".npz", ".parquet", ".arrow"};
 
 struct HeaderKind {
   int32_t magic, version;
@@ -30,41 +26,29 @@ constexpr int64_t kHeaderBytes = 1024;
 constexpr std::array<HeaderKind, 2> kHeaders{{{20240520, 1, 2}, {20240801, 7, 4}}};
 constexpr int32_t kEvaluationMagic = 20240522;
 
-bool starts_as_gzip(const File& file) {
-  std::array<uint8_t, 3> start{};
-  file.read(0, std::min(file.size(), std::ssize(start)), start.data());
-  return start == std::array<uint8_t, 3>{0x1F, 0x8B, Z_DEFLATED};
+const HeaderKind& header_for(const Tokenizer& tokenizer) {
+  return kHeaders[tokenizer.size() > 65536 ? 1 : 0];
 }
 
-// With `inflate`, because `gzread` takes a damaged later member for trailing garbage and drops it silently.
-void unpack(const File& file, File& spool) {
-  z_stream stream{};
-  constexpr int kGzipWindow = MAX_WBITS + 16;
-  require(inflateInit2(&stream, kGzipWindow) == Z_OK, "out of memory while unpacking {}", file.path());
-  const std::unique_ptr<z_stream, decltype(&inflateEnd)> cleanup(&stream, inflateEnd);
-  std::vector<Bytef> packed(kChunk);
-  std::string text(kChunk, '\0');
-  int status = Z_OK;
-  for (int64_t offset = 0, size = file.size(); offset < size; offset += kChunk) {
-    stream.next_in = packed.data();
-    stream.avail_in = std::min(kChunk, size - offset);
-    file.read(offset, stream.avail_in, packed.data());
-    while (stream.avail_in > 0) {
-      if (status == Z_STREAM_END && *stream.next_in == 0) {  // padding after a member
-        ++stream.next_in;
-        --stream.avail_in;
-        continue;
-      }
-      if (status == Z_STREAM_END) inflateReset(&stream);
-      stream.next_out = reinterpret_cast<Bytef*>(text.data());
-      stream.avail_out = kChunk;
-      status = inflate(&stream, Z_NO_FLUSH);
-      require(status == Z_OK || status == Z_STREAM_END, "{} is a damaged gzip file: {}", file.path(),
-              stream.msg != nullptr ? stream.msg : zError(status));
-      spool.append(std::string_view(text).substr(0, kChunk - stream.avail_out));
-    }
-  }
-  require(status == Z_STREAM_END, "{} is a truncated gzip file", file.path());
+// Gives `append` the text's ids as a token file stores them.
+TokenCounts encode(const File& text, const Tokenizer& tokenizer, const Progress& progress,
+                   const std::function<void(std::string_view)>& append) {
+  const int64_t width = header_for(tokenizer).token_bytes;
+  TokenCounts counts;
+  TokenStream stream(tokenizer, [&](std::span<const int32_t> ids) {
+    const std::vector<uint16_t> narrow(ids.begin(), width == 2 ? ids.end() : ids.begin());
+    const void* stored = width == 2 ? static_cast<const void*>(narrow.data()) : ids.data();
+    append({static_cast<const char*>(stored), ids.size() * width});
+    counts.tokens += std::ssize(ids);
+  });
+  read_in_pieces(text, [&](std::string_view piece, double share) {
+    if (progress) progress(share);
+    counts.text_bytes += std::ssize(piece);
+    counts.unknown_bytes += tokenizer.unknown_bytes(piece);
+    stream.write(piece);
+  });
+  stream.finish();
+  return counts;
 }
 
 template <class Stored>
@@ -80,27 +64,59 @@ uint32_t widen(const std::vector<std::byte>& bytes, std::span<int32_t> tokens) {
 
 }  // namespace
 
-bool is_token_file(const std::filesystem::path& path) {
-  const std::string name = lower_case(path.filename().native());
-  return name.ends_with(".bin") || name.ends_with(".bin.gz");
+TokenCounts write_token_file(const std::vector<std::filesystem::path>& texts, const Tokenizer& tokenizer,
+                             const std::filesystem::path& out, const Progress& progress) {
+  double all_bytes = 0;
+  for (const std::filesystem::path& path : texts) {
+    require_text_or_tokens(path);
+    require(!is_token_file(path), "{} is a token file already", path);
+    all_bytes += static_cast<double>(File(path, File::Mode::read).size());
+  }
+  AtomicFile file(out);
+  file.append(std::string(kHeaderBytes, '\0'));
+  TokenCounts total;
+  double done = 0;
+  for (const std::filesystem::path& path : texts) {
+    const File text(path, File::Mode::read);
+    const double own = static_cast<double>(text.size()) / all_bytes;
+    const TokenCounts counts = encode(
+        text, tokenizer, [&](double share) { progress ? progress(done + share * own) : void(); },
+        [&](std::string_view ids) { file.append(ids); });
+    require(counts.text_bytes > 0, "{} is empty", path);
+    total = {total.tokens + counts.tokens, total.text_bytes + counts.text_bytes,
+             total.unknown_bytes + counts.unknown_bytes};
+    require(total.tokens <= INT32_MAX, "a token file holds at most {} tokens; split the text over several",
+            INT32_MAX);
+    done += own;
+  }
+  const HeaderKind& kind = header_for(tokenizer);
+  const std::array header{kind.magic, kind.version, static_cast<int32_t>(total.tokens)};
+  file.overwrite(0, {reinterpret_cast<const char*>(header.data()), sizeof header});
+  file.commit();
+  return total;
 }
 
-TokenFile::TokenFile(std::filesystem::path path, int64_t vocab, std::shared_ptr<File>& spool)
-    : path_(std::move(path)), vocab_(vocab) {
+TokenFile::TokenFile(std::filesystem::path path, const CorpusOptions& options, std::shared_ptr<File>& spool)
+    : path_(std::move(path)), vocab_(options.vocab) {
   const File file(path_, File::Mode::read);
-  const std::string extension = lower_case(path_.extension().native());
-  require(std::ranges::find(kContainers, extension) == kContainers.end(),
-          "{} is neither text, gzip nor a .bin token file; unpack or convert it first", path_);
+  require_text_or_tokens(path_);
+  const bool tokenizes = options.tokenizer.tables() != nullptr && !is_token_file(path_);
   int64_t bytes = file.size();
-  // Bare ids may begin like gzip, so for a token file the name decides.
-  if (starts_as_gzip(file) && extension != ".bin") {
+  if (tokenizes || is_gzip(file)) {
     if (!spool) spool = std::make_shared<File>(std::filesystem::temp_directory_path(), File::Mode::scratch);
     spool_ = spool;
     start_ = spool->size();
-    unpack(file, *spool);
+    if (tokenizes) {
+      token_bytes_ = header_for(options.tokenizer).token_bytes;
+      unknown_bytes_ = encode(file, options.tokenizer, options.progress, [&](std::string_view ids) {
+                         spool->append(ids);
+                       }).unknown_bytes;
+    } else {
+      read_in_pieces(file, [&](std::string_view piece, double /*share*/) { spool->append(piece); });
+    }
     bytes = spool->size() - start_;
   }
-  size_ = bytes;
+  size_ = bytes / token_bytes_;
   if (is_token_file(path_)) read_layout(bytes);
   require(size_ > 0, "{} is empty", path_);
 }

@@ -4,20 +4,30 @@
 #include <span>
 
 #include "core/files.h"
+#include "recipes/data/corpus.h"
 
 namespace mantissa {
 
-// By its name: ".bin" or ".bin.gz", in any letter case.
-bool is_token_file(const std::filesystem::path& path);
+struct TokenCounts {
+  int64_t tokens = 0;
+  int64_t text_bytes = 0;
+  int64_t unknown_bytes = 0;  // which have no token, and were dropped
+};
+
+// In llm.c's layout, with 32-bit ids if the vocabulary needs them. Each text is encoded on its own.
+TokenCounts write_token_file(const std::vector<std::filesystem::path>& texts, const Tokenizer& tokenizer,
+                             const std::filesystem::path& out, const Progress& progress = {});
 
 // One file as an array of ids. It holds no descriptor open, so a corpus may have any number of files.
 class TokenFile {
  public:
-  // A gzipped file is unpacked onto the end of `spool`, a temporary file that is made on first need.
-  TokenFile(std::filesystem::path path, int64_t vocab, std::shared_ptr<File>& spool);
+  // Gzip is unpacked, and text tokenised, onto the end of `spool`, a temporary file that is made on first
+  // need.
+  TokenFile(std::filesystem::path path, const CorpusOptions& options, std::shared_ptr<File>& spool);
 
   int64_t size() const { return size_; }
   int64_t token_bytes() const { return token_bytes_; }
+  int64_t unknown_bytes() const { return unknown_bytes_; }
   void read(int64_t first, std::span<int32_t> tokens) const;
   void check_first(int64_t count) const;
 
@@ -31,6 +41,7 @@ class TokenFile {
   int64_t start_ = 0;  // the first token's byte, in the file or the spool
   int64_t size_ = 0;
   int64_t token_bytes_ = 1;
+  int64_t unknown_bytes_ = 0;
 };
 
 }  // namespace mantissa

@@ -28,6 +28,7 @@ class Sizes {
   Sizes(const Workload& work, Device device) : work_(work), recipe_(work.precision.recipe), device_(device) {}
 
   Memory lasting(bool training) const {
+    if (work_.frozen) return lasting_when_frozen(*work_.frozen, training);
     const double slice = work_.elements() / work_.slices();
     const double matrices = work_.elements() - work_.vector_elements();
     Memory memory{.weights = work_.vector_elements() * kFp32 +
@@ -57,7 +58,7 @@ class Sizes {
         .weights = gathered(work_.head().elements() * (compute_ + (rows < tokens_ ? rounded : 0))),
         .activations = rows * (vocab * (kFp32 + (training ? compute_ + rounded : 0)) + width_ * rounded)};
     if (!training) return memory;
-    memory.gradients = work_.gradients_pass() ? work_.head().elements() * kFp32 : 0;
+    memory.gradients = work_.gradients_pass() && !work_.frozen ? work_.head().elements() * kFp32 : 0;
     memory.activations += tokens_ * (saved_by_all_blocks() + width_ * (kFp32 + 2 * compute_));
     return memory;
   }
@@ -80,7 +81,7 @@ class Sizes {
     const double open =
         tied + block_[3].elements() * static_cast<double>(1 + GradientSums::most_in_flight_on(device_));
     return {.weights = gathered(largest_ * (work_.travelling_bytes() + quantised_again())),
-            .gradients = work_.gradients_pass() ? open * kFp32 : 0,
+            .gradients = work_.gradients_pass() && !work_.frozen ? open * kFp32 : 0,
             .activations = tokens_ * (saved + passing),
             .workspace = attention_workspace() + largest_ * decoded(recipe_.forward.right)};
   }
@@ -91,6 +92,7 @@ class Sizes {
   }
 
   Memory in_the_largest_sum() const {
+    if (work_.frozen) return {};
     const double largest = work_.slices() == 1 && work_.layout.tensor_parallel == 1 && !on_gpu()
                                ? work_.elements()
                                : std::max(largest_, work_.head().elements());
@@ -133,6 +135,21 @@ class Sizes {
 
  private:
   bool on_gpu() const { return device_ == Device::cuda; }
+  Memory lasting_when_frozen(const Frozen& frozen, bool training) const {
+    const double matrices = work_.layers() * work_.block_elements() * frozen.packed_bytes.value_or(compute_) +
+                            work_.table_elements() * compute_;
+    double adapters = 0;
+    for (const Matrix& matrix : block_)
+      adapters +=
+          work_.layers() * static_cast<double>(frozen.adapter_rank) * (matrix.inputs + matrix.outputs);
+    return {.weights = work_.vector_elements() * kFp32 +
+                       matrices / (work_.weights_pass() ? work_.slices() : 1) +
+                       (frozen.packed_bytes ? 0 : quantised_weights(training)),
+            .masters = adapters * kFp32 / work_.slices(),
+            .moments = 2 * adapters * kFp32 / work_.slices(),
+            .gradients = adapters * kFp32};
+  }
+
   double bytes_of(const OperandSpec& operand) const { return bytes_per_value(operand.format, width_); }
   bool rounds_again(const QuantSpec& format) const {
     return format.element != element_of(work_.precision.compute);

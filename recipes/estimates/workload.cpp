@@ -11,6 +11,14 @@ int64_t parts_of(int64_t total, int64_t each) { return (total - 1) / each + 1; }
 
 }  // namespace
 
+Frozen Frozen::of(const ModelFolder& folder) {
+  if (!folder.is_quantized()) return {};
+  const Workload work{folder.config(), {}};
+  const double others = work.table_elements() * static_cast<double>(size_of(folder.stored_dtype()));
+  return {std::max(static_cast<double>(folder.weight_bytes()) - others, 0.0) /
+          (work.layers() * work.block_elements())};
+}
+
 int64_t Workload::share() const { return parts_of(batch, layout.batch_shares(ranks)); }
 int64_t Workload::passes() const { return micro_batch > 0 ? parts_of(share(), micro_batch) : 1; }
 int64_t Workload::pass() const { return parts_of(share(), passes()); }
@@ -49,7 +57,7 @@ double Workload::vector_elements() const {
   const auto [qkv, attention_out, mlp_in, mlp_out] = block();
   const bool gpt2 = !model.is_llama();
   return (2 * layers() + 1) * width() * (gpt2 ? 2 : 1) +
-         layers() * ((gpt2 || model.attention_bias ? qkv.outputs + width() : 0) +
+         layers() * ((model.has_qkv_bias() ? qkv.outputs : 0) + (gpt2 || model.attention_bias ? width() : 0) +
                      (gpt2 || model.mlp_bias ? mlp_in.outputs + width() : 0));
 }
 

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "autograd/precision.h"
+#include "nn/model_folder.h"
 #include "nn/transformer_config.h"
 #include "parallel/layout.h"
 
@@ -17,6 +18,14 @@ struct Matrix {
   double elements() const { return outputs * inputs; }
 };
 
+// A model whose own weights are not trained.
+struct Frozen {
+  std::optional<double> packed_bytes{};  // of each weight in the blocks, if those are packed
+  int64_t adapter_rank = 0;
+
+  static Frozen of(const ModelFolder& folder);
+};
+
 struct Workload {
   TransformerConfig model;
   Precision precision;
@@ -25,6 +34,7 @@ struct Workload {
   int64_t micro_batch = 0;
   int64_t ranks = 1;
   Layout layout{};
+  std::optional<Frozen> frozen{};
 
   // In sequences, of a step and of its largest pass.
   int64_t share() const;

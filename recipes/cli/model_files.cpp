@@ -1,0 +1,69 @@
+#include "recipes/cli/model_files.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/files.h"
+#include "core/named_table.h"
+#include "nn/lora.h"
+#include "recipes/cli/flag_values.h"
+#include "recipes/data/text_file.h"
+
+namespace mantissa::cli {
+
+ModelFolder open_model(const std::string& path, Status& status) {
+  require(!path.empty(), "name a model folder with --model");
+  ModelFolder folder(path);
+  for (const std::string& note : folder.notes()) status.say("note       " + note);
+  return folder;
+}
+
+Corpus open_corpus(const std::vector<std::filesystem::path>& paths, int64_t vocab, const ModelFolder* folder,
+                   Status& status) {
+  const bool tokenizes = folder != nullptr && !std::ranges::all_of(paths, is_token_file);
+  const Tokenizer tokenizer = tokenizes ? folder->tokenizer() : Tokenizer();
+  Corpus corpus(paths, {vocab, tokenizer, status.bar("tokenising")});
+  say_unknown_bytes(corpus.unknown_bytes(), status);
+  return corpus;
+}
+
+void say_unknown_bytes(int64_t count, Status& status) {
+  if (count > 0)
+    status.say(
+        fmt::format("note       dropped {} for which the vocabulary has no token", counted(count, "byte")));
+}
+
+void load_frozen(const ModelFolder& folder, const std::string& adapter, Transformer& model) {
+  folder.load_into(model);
+  if (!adapter.empty()) load_adapter(model, adapter);
+  model.freeze();
+}
+
+DType dtype_to_save(const std::string& name, const ModelFolder& folder) {
+  constexpr auto kDtypes =
+      std::to_array<Named<DType>>({{"fp32", DType::fp32}, {"bf16", DType::bf16}, {"fp16", DType::fp16}});
+  return name.empty() ? folder.stored_dtype() : row_named(kDtypes, name, "--dtype").value;
+}
+
+void require_free_folder(const std::filesystem::path& out) {
+  require(!out.empty(), "name a new folder with --out");
+  require_no_file(out);
+  require(std::ranges::all_of(entries_of(out), AtomicFile::is_draft),
+          "--out {} is not empty, and nothing is overwritten; name a new folder, or remove it", out);
+}
+
+void save_new_model(Transformer& model, const std::filesystem::path& out, const SaveOptions& options) {
+  require_free_folder(out);
+  for (const std::filesystem::path& draft : entries_of(out)) remove_path(draft);
+  std::error_code ignored;
+  const bool existed = exists(out, ignored);
+  try {
+    save_model(model, out, options);
+  } catch (const Error&) {
+    for (const std::filesystem::path& written : entries_of(out)) remove(written, ignored);
+    if (!existed) remove(out, ignored);
+    throw;
+  }
+}
+
+}  // namespace mantissa::cli
