@@ -16,6 +16,7 @@ struct ParsedConfig {
   TransformerConfig config;
   std::string other_settings;  // a JSON object
   std::vector<std::string> notes;
+  std::vector<std::string> training_notes{};
   std::shared_ptr<const PackingConfig> packing{};  // of a quantised model
   LayerFormats qat_formats{};
 };

@@ -83,6 +83,7 @@ ModelFolder::ModelFolder(const std::filesystem::path& path) : path_(path) {
   ParsedConfig parsed = read_config_json(path / "config.json");
   config_ = parsed.config;
   notes_ = std::move(parsed.notes);
+  training_notes_ = std::move(parsed.training_notes);
   packing_ = std::move(parsed.packing);
   qat_formats_ = std::move(parsed.qat_formats);
   extras_.settings = std::move(parsed.other_settings);

@@ -46,6 +46,8 @@ class ModelFolder {
   int64_t weight_bytes() const;
   // What the user should know about settings and files that are not applied.
   const std::vector<std::string>& notes() const { return notes_; }
+  // The same for those that matter only in training.
+  const std::vector<std::string>& training_notes() const { return training_notes_; }
 
   // Assigns every parameter. A tensor that is missing, left over or of another shape is an error.
   void load_into(Transformer& model) const;
@@ -58,7 +60,7 @@ class ModelFolder {
   std::shared_ptr<const PackingConfig> packing_;
   LayerFormats qat_formats_;
   FolderExtras extras_;
-  std::vector<std::string> notes_;
+  std::vector<std::string> notes_, training_notes_;
   std::shared_ptr<const WeightFiles> weights_;
 };
 

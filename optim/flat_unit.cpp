@@ -102,7 +102,7 @@ std::vector<FlatUnit> cut_into_units(const std::vector<Parameter*>& parameters, 
   for (Parameter* parameter : parameters) {
     if (!parameter->is_frozen()) all.push_back(segment_of(*parameter, options));
   }
-  require(!all.empty(), "every parameter of the model is frozen, so there is nothing to train");
+  if (all.empty()) return {};
   std::vector<FlatUnit> units = options.slices == 1 && options.tensor_ranks == 1
                                     ? buckets(all, options.device)
                                     : one_for_each_matrix(all, options.tensor_ranks > 1);

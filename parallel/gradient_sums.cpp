@@ -8,7 +8,7 @@
 namespace mantissa {
 
 GradientSums::GradientSums(std::vector<FlatUnit>& units, const Mesh& mesh, const Turns& turns,
-                           const Layout& layout)
+                           const Layout& layout, Device device)
     : units_(units),
       mesh_(mesh),
       turns_(turns),
@@ -19,8 +19,7 @@ GradientSums::GradientSums(std::vector<FlatUnit>& units, const Mesh& mesh, const
     if (states_.back().kept) kept_.push_back(unit);
   }
   kept_waiting_ = kept_.size();
-  most_in_flight_ =
-      keeps_all && wire_ == DType::fp32 ? SIZE_MAX : most_in_flight_on(units.at(0).masters.device());
+  most_in_flight_ = keeps_all && wire_ == DType::fp32 ? SIZE_MAX : most_in_flight_on(device);
 }
 
 Tensor GradientSums::whole(size_t unit) {

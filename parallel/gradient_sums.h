@@ -18,7 +18,8 @@ class GradientSums : Pinned {
   // Of those that hold memory of their own. MPI's end at once.
   static constexpr size_t most_in_flight_on(Device device) { return device == Device::cuda ? 2 : 0; }
 
-  GradientSums(std::vector<FlatUnit>& units, const Mesh& mesh, const Turns& turns, const Layout& layout);
+  GradientSums(std::vector<FlatUnit>& units, const Mesh& mesh, const Turns& turns, const Layout& layout,
+               Device device);
 
   // For ops to add to.
   Tensor whole(size_t unit);

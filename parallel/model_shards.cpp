@@ -152,8 +152,8 @@ ModelShards::ModelShards(Module& model, const World& world, const Layout& layout
             [this](Request request) {
               request.kind == Request::Kind::sum ? gradients.serve(request.unit) : weights.serve(request);
             }),
-      weights(units, *mesh.shards, turns, layout.recompute),
-      gradients(units, mesh, turns, layout) {}
+      weights(units, *mesh.shards, turns, layout.recompute, device),
+      gradients(units, mesh, turns, layout, device) {}
 
 bool ModelShards::holds_parameters() const { return homes_ == unit_of_.size(); }
 

@@ -152,6 +152,7 @@ Evaluation Trainer::evaluate(const Batches& batches, const LossFunction& loss) {
 
 Optimizer& Trainer::optimizer() {
   if (optimizer_) return *optimizer_;
+  require(!shards().units.empty(), "every parameter of the model is frozen, so there is nothing to train");
   double slices = 0;
   for (const FlatUnit& unit : shards().units) slices += static_cast<double>(unit.masters.bytes());
   const double gradients = options.layout.shard < Shard::gradients ? mesh_.shards->size() : 1;

@@ -10,11 +10,11 @@
 namespace mantissa {
 
 WeightGathers::WeightGathers(const std::vector<FlatUnit>& units, const Communicator& shards,
-                             const Turns& turns, bool recomputes)
+                             const Turns& turns, bool recomputes, Device device)
     : units_(units),
       shards_(shards),
       turns_(turns),
-      ahead_(ahead_on(units.at(0).masters.device())),
+      ahead_(ahead_on(device)),
       horizon_(recomputes ? kHorizonWithRecompute : ahead_),
       refreshes_(units.size()),
       quantized_slices_(units.size()) {}

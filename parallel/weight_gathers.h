@@ -21,7 +21,7 @@ class WeightGathers : Pinned {
   static constexpr size_t kHorizonWithRecompute = 7;
 
   WeightGathers(const std::vector<FlatUnit>& units, const Communicator& shards, const Turns& turns,
-                bool recomputes);
+                bool recomputes, Device device);
 
   // The whole unit, in its working dtype or else in FP32.
   Tensor whole(size_t unit, DType dtype);

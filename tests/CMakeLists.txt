@@ -13,7 +13,8 @@ target_compile_options(mantissa_test_flags INTERFACE -O1)  # halves the time to 
 
 # One suite runs on every backend. It is compiled once, and linked with each of the files in backends/.
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
-file(GLOB shared_sources CONFIGURE_DEPENDS autograd/*.cpp kernels/*.cpp optim/*.cpp parallel/*.cpp nn/transformer_test.cpp)
+file(GLOB shared_sources CONFIGURE_DEPENDS autograd/*.cpp kernels/*.cpp optim/*.cpp parallel/*.cpp
+  quant/*.cpp nn/transformer_test.cpp nn/generate_test.cpp nn/lora_test.cpp)
 add_library(mantissa_shared_tests OBJECT ${support_sources} ${shared_sources})
 target_link_libraries(mantissa_shared_tests PUBLIC mantissa_test_flags)
 set_property(SOURCE support/workspace.cpp PROPERTY COMPILE_DEFINITIONS

@@ -61,7 +61,7 @@ class Study {
     for (const auto& [label, text] : std::span(setup_).first(2))
       status_.say(fmt::format("{:<11}{}", lower_case(label), text));
     status_.say_hardware(device_, config_.device());
-    if (config_.seed() != 1) status_.say("note       the seeds are 1 to --seeds, whatever --seed is");
+    if (config_.seed() != 1) status_.note("the seeds are 1 to --seeds, whatever --seed is");
   }
 
   // Seed by seed, so that a machine's drift in speed touches all precisions alike.
@@ -77,8 +77,7 @@ class Study {
     const int64_t runs = settings_.seeds * std::ssize(settings_.precisions);
     int64_t done = runs - std::ssize(open);
     if (done > 0)
-      status_.say(
-          fmt::format("note       {} holds {} of the {} already", folder_, done, counted(runs, "run")));
+      status_.note(fmt::format("{} holds {} of the {} already", folder_, done, counted(runs, "run")));
     if (out_) setup_.back().second = out_->machines_with(open.empty() ? "" : setup_.back().second);
     for (const auto& [name, seed] : open) {
       ++done;

@@ -58,8 +58,8 @@ Result measure(const Arguments& arguments, const World& world) {
   Engine engine(world, model, {.precision = precision, .device = device});
   status.say_hardware(device, arguments.flags.device());
   if (!folder.qat_formats().empty() && !precision.is_qat())
-    status.say(
-        "note       these are the unrounded weights of a QAT run; `mantissa quantize` makes the model that "
+    status.note(
+        "these are the unrounded weights of a QAT run; `mantissa quantize` makes the model that "
         "it trained");
 
   Result result;

@@ -32,7 +32,7 @@ void run(const Arguments& arguments, const World& world) {
   const GgufReport report = export_gguf(folder, arguments.out, options);
 
   status.clear_progress();
-  for (const std::string& note : report.notes) status.say("note       " + note);
+  for (const std::string& note : report.notes) status.note(note);
   if (arguments.json) {
     return fmt::print("{}\n", to_text({{"bytes", report.bytes},
                                        {"bits_per_weight", report.bits_per_weight},

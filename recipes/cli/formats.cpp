@@ -73,7 +73,7 @@ const char* rounding_of(const OperandSpec& operand) {
 }
 
 Json to_json(const Recipe& recipe) {
-  Json json;
+  Json json{{"straight_through", recipe.straight_through}};
   for (size_t index = 0; const OperandSpec& spec : operands_of(recipe)) {
     Json& gemm = json[std::string(kGemmNames[index / 2])];
     const Rotation rotation = recipe.gemms()[index / 2].rotation;
@@ -102,6 +102,9 @@ Json to_json(const Precision& precision) {
 }
 
 void print_recipe(const Recipe& recipe) {
+  if (recipe.straight_through)
+    fmt::print(
+        "straight through: backward reads the forward GEMM's operands, rounded as an export rounds them\n");
   fmt::print("{:<17}{:<10}{:<12}{}\n", "GEMM", "operand", "rounding", "format");
   for (size_t index = 0; const OperandSpec& spec : operands_of(recipe)) {
     const auto [size, fresh] = recipe.gemms()[index / 2].rotation;

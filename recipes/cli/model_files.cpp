@@ -14,7 +14,7 @@ namespace mantissa::cli {
 ModelFolder open_model(const std::string& path, Status& status) {
   require(!path.empty(), "name a model folder with --model");
   ModelFolder folder(path);
-  for (const std::string& note : folder.notes()) status.say("note       " + note);
+  for (const std::string& note : folder.notes()) status.note(note);
   return folder;
 }
 
@@ -29,8 +29,7 @@ Corpus open_corpus(const std::vector<std::filesystem::path>& paths, int64_t voca
 
 void say_unknown_bytes(int64_t count, Status& status) {
   if (count > 0)
-    status.say(
-        fmt::format("note       dropped {} for which the vocabulary has no token", counted(count, "byte")));
+    status.note(fmt::format("dropped {} for which the vocabulary has no token", counted(count, "byte")));
 }
 
 void load_frozen(const ModelFolder& folder, const std::string& adapter, Transformer& model) {

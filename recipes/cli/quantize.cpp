@@ -151,7 +151,7 @@ void quantize(const Arguments& arguments, const World& world) {
 
   const std::vector<std::string> notes = notes_on(model, folder, options, reports);
   status.clear_progress();
-  for (const std::string& note : notes) status.say("note       " + note);
+  for (const std::string& note : notes) status.note(note);
   print(arguments, reports, folder.weight_bytes(), notes);
 }
 

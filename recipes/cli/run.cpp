@@ -69,14 +69,13 @@ class Run {
     const bool resume = options_.resume;
     const bool allow_changes = options_.allow_changes;
     folder_ = RunFolder::chosen(world_, config_);
-    checkpoints_.emplace(
-        engine_, folder_,
-        CheckpointOptions{.every = config_.save_every(),
-                          .keep = config_.keep(),
-                          .settings = inputs_.settings(),
-                          .allow_changes = allow_changes,
-                          .before_save = [this] { sync_logs(); },
-                          .say = [this](const std::string& line) { status_.say("note       " + line); }});
+    checkpoints_.emplace(engine_, folder_,
+                         CheckpointOptions{.every = config_.save_every(),
+                                           .keep = config_.keep(),
+                                           .settings = inputs_.settings(),
+                                           .allow_changes = allow_changes,
+                                           .before_save = [this] { sync_logs(); },
+                                           .say = [this](const std::string& line) { status_.note(line); }});
     if (resume) first_step_ = checkpoints_->resume_or_start();
     require(first_step_ <= config_.steps(), "the run in {} has made {} steps, which is more than --steps {}",
             folder_, first_step_, config_.steps());
@@ -96,7 +95,9 @@ class Run {
     if (world_.size() > 1 || plan_.engine.layout.recompute)
       status_.say("layout     " + describe(plan_.engine.layout, world_.size()));
     if (!plan_.folder) return;
-    for (const std::string& note : plan_.folder->notes()) status_.say("note       " + note);
+    for (const auto& notes : {plan_.folder->notes(), plan_.folder->training_notes()}) {
+      for (const std::string& note : notes) status_.note(note);
+    }
   }
 
   void train() {
@@ -165,7 +166,7 @@ class Run {
       const std::string problem = fmt::format(
           "every step was skipped for non-finite gradients, so {} has learnt nothing", model_path);
       if (!plan_.engine.precision.loss_scaling) throw Diverged(problem);
-      status_.say("note       " + problem + "; try a lower --loss-scale");
+      status_.note(problem + "; try a lower --loss-scale");
     }
     if (!out_ || options_.series) return;
     if (options_.json) return fmt::print("{}", summary.json(-1));

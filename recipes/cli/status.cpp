@@ -45,9 +45,8 @@ void Status::say_hardware(Device device, std::string_view asked) {
   if (lower_case(asked) == "auto")
     say("           --device auto took the CPU, since " + cuda::survey().problem);
   if (world_.idle_cores() > 0) {
-    say(fmt::format(
-        "note       the launcher's binding leaves {} idle; add --bind-to none to mpirun, or more ranks",
-        counted(world_.idle_cores(), "core")));
+    note(fmt::format("the launcher's binding leaves {} idle; add --bind-to none to mpirun, or more ranks",
+                     counted(world_.idle_cores(), "core")));
   }
 }
 

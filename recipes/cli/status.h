@@ -27,6 +27,7 @@ class Status : Pinned {
   ~Status() { clear_progress(); }
 
   void say(const std::string& line);
+  void note(const std::string& line) { say("note       " + line); }
   // Where the work runs, why if --device left that open, and whether cores lie idle.
   void say_hardware(Device device, std::string_view asked);
 

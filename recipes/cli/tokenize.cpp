@@ -32,8 +32,7 @@ void tokenize(const Arguments& arguments, const World& world) {
   prepare_out_file(arguments.out, folder, arguments.data);
 
   Status status(world);
-  if (tokenizer.tables() == nullptr)
-    status.say("note       the model has no tokenizer.json, so each byte is a token");
+  if (tokenizer.tables() == nullptr) status.note("the model has no tokenizer.json, so each byte is a token");
   const TokenCounts counts = write_token_file({arguments.data.begin(), arguments.data.end()}, tokenizer,
                                               arguments.out, status.bar("tokenising"));
   say_unknown_bytes(counts.unknown_bytes, status);

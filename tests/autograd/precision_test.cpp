@@ -41,6 +41,11 @@ Promise promise_of(std::string_view preset) {
       {"mxfp4-mxfp6", {"bf16", "mxfp6-e3m2", "mxfp4", "mxfp6-e3m2"}},
       {"mxfp4-mxfp6-plus", {"bf16", "mxfp6-e2m3", "mxfp4", "mxfp6-e2m3", "nearest"}},
       {"mxfp4", {"bf16", "mxfp4", "mxfp4", "mxfp4", "nearest", 32, 1, 32, true}},
+      {"qat-int4", {"bf16", "bf16", "int4", "bf16"}},
+      {"qat-int8", {"bf16", "bf16", "int8", "bf16"}},
+      {"qat-w4a8", {"bf16", "int8-asymmetric", "int4", "bf16"}},
+      {"qat-mxfp4", {"bf16", "bf16", "mxfp4", "bf16"}},
+      {"qat-nvfp4", {"bf16", "bf16", "nvfp4", "bf16"}},
       {"nvfp4", {"bf16", "nvfp4", "nvfp4", "nvfp4", "floor", 16, 16, 1, true}}};
   return promises.at(preset);
 }
@@ -86,22 +91,30 @@ void expect_three_gemms(PlannedLayer& planned, const Tensor& x, const Tensor& gr
   const auto upstream = [&](const Matrix& m) {
     return reference_cast(m, promise.gradient, {promise.rule, maxima[1], 1, promise.width});
   };
-  const Matrix w = reference_cast(Matrix::of(planned.layer.weight.value()), promise.storage);
+  // QAT rounds the master itself, and its backward reads the operands of the forward GEMM.
+  const bool qat = planned.plan.precision().name.starts_with("qat");
+  const auto turned = [&](const auto& round, const Matrix& m) {
+    return qat ? round(m).transposed() : round(m.transposed());
+  };
+  // A GPU decodes scaled integers to BF16.
+  const auto tolerance = [&](DType dtype) {
+    return gemm_tolerance(qat && on_cuda() ? DType::bf16 : dtype, promise.input) * (qat && on_cuda() ? 2 : 1);
+  };
+  const Matrix w = reference_cast(Matrix::of(planned.layer.weight.value()), qat ? "fp32" : promise.storage);
   const auto [out, at_input, at_weight] = planned.run(x, gradient);
   EXPECT_EQ(name_of(out.dtype()), promise.storage);
   const auto rotated = [&](const Matrix& m) {
     return reference_rotation(m, promise.forward_rotation,
                               promise.forward_rotation > 1 ? kTransformerEngineSigns : "+");
   };
-  EXPECT_TRUE(close(out, dot_rows(input(rotated(Matrix::of(x))), weight(rotated(w))).values,
-                    gemm_tolerance(out.dtype(), promise.input)));
-  if (promise.noisy_backward) return;
-  EXPECT_TRUE(close(at_input, dot_rows(upstream(Matrix::of(gradient)), weight(w.transposed())).values,
-                    gemm_tolerance(x.dtype(), promise.input)));
   EXPECT_TRUE(
-      close(at_weight,
-            dot_rows(upstream(Matrix::of(gradient).transposed()), input(Matrix::of(x).transposed())).values,
-            gemm_tolerance(DType::fp32, promise.input)));
+      close(out, dot_rows(input(rotated(Matrix::of(x))), weight(rotated(w))).values, tolerance(out.dtype())));
+  if (promise.noisy_backward) return;
+  EXPECT_TRUE(close(at_input, dot_rows(upstream(Matrix::of(gradient)), turned(weight, w)).values,
+                    tolerance(x.dtype())));
+  EXPECT_TRUE(close(
+      at_weight, dot_rows(upstream(Matrix::of(gradient).transposed()), turned(input, Matrix::of(x))).values,
+      tolerance(DType::fp32)));
 }
 
 class Preset : public testing::TestWithParam<std::string_view> {};

@@ -75,6 +75,17 @@ TEST_P(Quantize, EveryFormatMatchesTheReferenceInBothOrientations) {
   }
 }
 
+TEST_P(Quantize, AsymmetricIntegersMatchTheReference) {
+  const Tensor x = varied({9, 300}, DType::fp32);
+  for (const auto& [name, group] : {std::pair("int4", 128), {"int4", 7}, {"int8", 300}}) {
+    QuantSpec spec = format_named(name).with_group_size(group);
+    spec.zero_point = ZeroPoint::whole;
+    EXPECT_TRUE(close(dequantize(quantize(x, spec)),
+                      reference_asymmetric(Matrix::of(x), spec.element.bits, group).values, 0))
+        << name << " " << group;
+  }
+}
+
 TEST_P(Quantize, ASquareBlockSharesOneScale) {
   QuantSpec spec = format_named("mxfp4");
   spec.block = {2, 2};

@@ -151,9 +151,9 @@ TEST_F(Folders, SettingsThatAreNotImplementedAreNamed) {
 }
 
 TEST_F(Folders, SettingsThatAreNotAppliedAreNoted) {
-  const Words notes = ModelFolder(with_config("gpt2", R"({"attn_pdrop": 0.1, "my_setting": 3})")).notes();
-  ASSERT_EQ(notes.size(), 2);
-  EXPECT_TRUE(mentions(notes[0] + notes[1], {"attn_pdrop", "my_setting"}));
+  const ModelFolder folder(with_config("gpt2", R"({"attn_pdrop": 0.1, "my_setting": 3})"));
+  EXPECT_TRUE(mentions(folder.notes().at(0), {"my_setting"}));
+  EXPECT_TRUE(mentions(folder.training_notes().at(0), {"attn_pdrop"}));
 }
 
 TEST_F(Folders, EveryTensorMustFit) {

@@ -50,8 +50,11 @@ QuantizedTensor gemm_operand(const Tensor& rows, const std::string& format, bool
 }
 
 void check_every_product() {
-  for (const auto& [name, spec] : known_formats())
+  for (const auto& [name, spec] : known_formats()) {
     check_product(std::string(name), std::string(name), {13, 70, 150});
+    for (const int64_t depth : {150, 256})
+      check_product("fp32", std::string(name), {1, 21, depth});  // as in generation
+  }
   for (const Shape& sizes : {Shape{1, 1, 1}, Shape{1, 67, 5}, Shape{35, 1, 9}, Shape{7, 5, 1},
                              Shape{33, 90, 801}, Shape{1600, 9, 40}, Shape{5, 1100, 33}}) {
     check_product("fp32", "fp32", sizes);

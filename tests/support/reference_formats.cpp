@@ -56,12 +56,14 @@ Matrix grouped(const Matrix& x, const ReferenceElement& element, int64_t size, f
   });
 }
 
-Matrix nvfp4(const Matrix& x, float tensor_amax, int64_t height) {
-  const float multiplier = 448 * 6 / tensor_amax;
-  return by_blocks(x, height, 16, [&](std::span<double> block, float amax) {
-    const auto scale = static_cast<float>(ReferenceElement::named("e4m3").round(amax * (multiplier / 6)));
-    scale_and_round(block, ReferenceElement::named("e2m1"), scale == 0 ? 0 : 1 / (scale * (1 / multiplier)),
-                    scale);
+// An E4M3 scale for each block, under one in FP32.
+Matrix two_level(const Matrix& x, const ReferenceElement& element, float tensor_amax, int64_t height,
+                 int64_t width) {
+  const auto top = static_cast<float>(element.max());
+  const float multiplier = 448 * top / tensor_amax;
+  return by_blocks(x, height, width, [&](std::span<double> block, float amax) {
+    const auto scale = static_cast<float>(ReferenceElement::named("e4m3").round(amax * (multiplier / top)));
+    scale_and_round(block, element, scale == 0 ? 0 : 1 / (scale * (1 / multiplier)), scale);
     for (double& value : block) value = static_cast<float>(value) * (1 / multiplier);
   });
 }
@@ -166,10 +168,27 @@ Matrix reference_rotation(const Matrix& x, int size, std::string_view signs) {
   return rotated;
 }
 
+Matrix reference_asymmetric(const Matrix& x, int bits, int64_t group) {
+  const float steps = std::exp2(static_cast<float>(bits)) - 1, lowest = -(steps + 1) / 2;
+  return by_blocks(x, 1, group, [&](std::span<double> block, float amax) {
+    if (amax == 0) return;
+    const auto low = static_cast<float>(std::min(std::ranges::min(block), 0.0));
+    const auto high = static_cast<float>(std::max(std::ranges::max(block), 0.0));
+    const float scale = high / steps - low / steps, zero = std::nearbyint(lowest - low / scale);
+    for (double& value : block)
+      value = (std::clamp(std::nearbyint(static_cast<float>(value) * (1 / scale) + zero), lowest,
+                          lowest + steps) -
+               zero) *
+              scale;
+  });
+}
+
 Matrix reference_cast(const Matrix& x, const std::string& format, const ReferenceOptions& options) {
   const auto amax = static_cast<float>(options.amax > 0 ? options.amax : largest_magnitude(x.values));
   if (format == "fp32") return x;
-  if (format == "nvfp4") return nvfp4(x, amax, options.height);
+  if (format == "nvfp4") return two_level(x, ReferenceElement::named("e2m1"), amax, options.height, 16);
+  if (format == "nf4-dq") return two_level(x, ReferenceElement::named("nf4"), amax, 1, 64);
+  if (format == "int8-asymmetric") return reference_asymmetric(x, 8, x.columns);
   if (format == "mxfp4") return microscaled(x, ReferenceElement::named("e2m1"), options);
   if (format.starts_with("mx")) {
     return microscaled(x, ReferenceElement::named(format == "mxint8" ? format : format.substr(6)), options);

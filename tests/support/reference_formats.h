@@ -55,6 +55,9 @@ struct ReferenceOptions {
 // Rounds to a named format, or "fp8-e5m2", in blocks along the rows.
 Matrix reference_cast(const Matrix& x, const std::string& format, const ReferenceOptions& options = {});
 
+// Integers from each group's lowest value to its highest, with zero on the grid.
+Matrix reference_asymmetric(const Matrix& x, int bits, int64_t group);
+
 double largest_magnitude(const Doubles& values);
 
 }  // namespace mantissa::test
