@@ -1,6 +1,7 @@
 #include "nn/lora.h"
 
 #include <cmath>
+#include <set>
 
 #include "autograd/precision_plan.h"
 #include "core/check.h"
@@ -31,11 +32,17 @@ AdapterOptions read_config(const std::filesystem::path& path) {
   ConfigKeys keys(read_json_object(path), path.native() + ": ");
   keys.only("peft_type", "LORA");
   keys.only("bias", "none");
-  for (const char* name : {"use_dora", "use_qalora", "lora_bias", "rank_pattern", "alpha_pattern",
-                           "modules_to_save", "layer_replication", "trainable_token_indices",
-                           "target_parameters", "alora_invocation_tokens", "arrow_config"}) {
-    const Json value = keys.rest().value(name, Json());
-    require(value.empty() || value == false, "{}: {} is not implemented; only plain LoRA is", path, name);
+  // PEFT turns each of its variants on with a use_* or a *_config.
+  const std::set<std::string> known{"use_rslora", "eva_config", "megatron_config"};
+  const std::set<std::string> others{"lora_bias",         "rank_pattern",           "alpha_pattern",
+                                     "modules_to_save",   "layer_replication",      "trainable_token_indices",
+                                     "target_parameters", "alora_invocation_tokens"};
+  for (const auto& [name, value] : keys.rest().items()) {
+    const bool is_variant =
+        others.contains(name) ||
+        (!known.contains(name) && (name.starts_with("use_") || name.ends_with("_config")));
+    require(!is_variant || value.empty() || value == false,
+            "{}: {:.80} is not implemented; only plain LoRA is", path, name);
   }
   // These also change the base model, which the folder does not hold.
   const std::string start = to_text(keys.rest().value("init_lora_weights", Json(true)));

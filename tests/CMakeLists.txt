@@ -48,7 +48,8 @@ mantissa_register(mantissa_tests LABEL cpu FILTER -Ranks* RANKS 2 3 4)
 add_executable(mantissa_without_cuda)
 target_link_libraries(mantissa_without_cuda PRIVATE mantissa_commands mantissa_common mantissa_absent_cuda mantissa_protos)
 set_target_properties(mantissa_without_cuda PROPERTIES OUTPUT_NAME mantissa RUNTIME_OUTPUT_DIRECTORY without-cuda)
-add_dependencies(mantissa_tests mantissa mantissa_without_cuda train_transformer fit_surface shard_own_model)
+add_dependencies(mantissa_tests mantissa mantissa_without_cuda train_transformer fit_surface shard_own_model
+  fine_tune_qat)
 
 if(NOT MANTISSA_HAS_CUDA)
   add_test(NAME Cuda.NotBuilt COMMAND echo "Skipped: this build has no CUDA backend")

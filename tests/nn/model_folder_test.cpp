@@ -6,6 +6,7 @@
 #include "core/safetensors.h"
 #include "kernels/elementwise.h"
 #include "nn/weight_files.h"
+#include "tests/support/fixture_models.h"
 #include "tests/support/tiny_training.h"
 #include "tests/support/workspace.h"
 
@@ -21,16 +22,8 @@ Tensors tensors_in(const std::filesystem::path& folder) {
   return tensors;
 }
 
-std::unique_ptr<Transformer> load(const std::filesystem::path& path) {
-  const ModelFolder folder(path);
-  auto model = std::make_unique<Transformer>(folder.config());
-  folder.load_into(*model);
-  model->initialize();
-  return model;
-}
-
 Doubles logits_of(const std::filesystem::path& path) {
-  return doubles(Var((*load(path))(random_ids({2, 12}, 40, 1))).value());
+  return doubles(Var((*load_model(path))(random_ids({2, 12}, 40, 1))).value());
 }
 
 class Folders : public Workspace {
@@ -56,15 +49,18 @@ class Folders : public Workspace {
   }
 
   static testing::AssertionResult refused(const std::filesystem::path& folder, const Words& words) {
-    return fails_with(words, [&] { load(folder); });
+    return fails_with(words, [&] { load_model(folder); });
   }
 };
 
 TEST_F(Folders, SavingGivesBackWhatTransformersWrote) {
-  for (const auto& [name, dtype] :
-       {std::pair{"gpt2", DType::fp32}, {"llama", DType::bf16}, {"llama-tied", DType::fp16}}) {
+  for (const auto& [name, dtype] : {std::pair{"gpt2", DType::fp32},
+                                    {"llama", DType::bf16},
+                                    {"llama-tied", DType::fp16},
+                                    {"qwen2", DType::bf16}}) {
     for (const int64_t file_bytes : {INT64_MAX, int64_t{3000}, INT64_MAX}) {
-      save_model(*load(fixture(name)), at(name), {dtype, file_bytes, ModelFolder(fixture(name)).extras()});
+      save_model(*load_model(fixture(name)), at(name),
+                 {dtype, file_bytes, ModelFolder(fixture(name)).extras()});
       EXPECT_EQ(exists(at(name) / "model.safetensors.index.json"), file_bytes == 3000);
       const Tensors original = tensors_in(fixture(name));
       const Tensors saved = tensors_in(at(name));
@@ -179,6 +175,15 @@ TEST_F(Folders, MissingAndDamagedFilesAreNamed) {
   index["weight_map"]["lm_head.weight"] = "../" + shard;
   write("model/model.safetensors.index.json", index.dump());
   EXPECT_TRUE(refused(at("model"), {"no file of this folder"}));
+}
+
+TEST_F(Folders, PickledWeightsAndLfsPointersSayWhatToFetch) {
+  copy_fixture("gpt2", "model");
+  write("model/model.safetensors",
+        "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 548105171\n");
+  EXPECT_TRUE(refused(at("model"), {"model.safetensors", "git lfs pull"}));
+  std::filesystem::rename(at("model/model.safetensors"), at("model/pytorch_model.bin"));
+  EXPECT_TRUE(refused(at("model"), {"pytorch_model.bin", "model.safetensors"}));
 }
 
 TEST_F(Folders, VersionOneStillOpens) {

@@ -2,6 +2,7 @@
 
 #include "nn/model_folder.h"
 #include "nn/rope_table.h"
+#include "tests/support/fixture_models.h"
 #include "tests/support/gradient_check.h"
 #include "tests/support/tiny_training.h"
 #include "tests/support/workspace.h"
@@ -9,19 +10,9 @@
 namespace mantissa::test {
 namespace {
 
-Batch recorded_batch(const Json& expected, int64_t step) {
-  Batch batch{Tensor::empty({3, 12}, DType::int32), Tensor::empty({3, 12}, DType::int32)};
-  for (int64_t i = 0; i < 36; ++i) {
-    const int64_t at = (step * 3 + i / 12) * 13 + i % 12;
-    batch.inputs.ints()[i] = expected["windows"][at];
-    batch.targets.ints()[i] = expected["windows"][at + 1];
-  }
-  return batch;
-}
-
 class Fixture : public testing::TestWithParam<std::string> {};
 
-INSTANTIATE_TEST_SUITE_P(Transformers, Fixture, testing::Values("gpt2", "llama", "llama-tied"),
+INSTANTIATE_TEST_SUITE_P(Transformers, Fixture, testing::Values("gpt2", "llama", "llama-tied", "qwen2"),
                          [](const auto& info) { return as_test_name(info.param); });
 
 TEST_P(Fixture, TwelveStepsFollowPyTorch) {
@@ -32,7 +23,7 @@ TEST_P(Fixture, TwelveStepsFollowPyTorch) {
                    {.precision = Precision("fp32"), .optimizer = {.lr = cosine(1e-2, 12, {3, 1e-3})}});
   folder.load_into(run.model);
   for (int64_t step = 0; step < 12; ++step) {
-    const StepReport report = run.engine.step(recorded_batch(expected, step), run.loss);
+    const StepReport report = run.engine.step(recorded_batch(step), run.loss);
     EXPECT_NEAR(report.loss(), expected[GetParam()]["losses"][step].get<double>(), 1e-5) << step;
     EXPECT_NEAR(report.grad_norm(), expected[GetParam()]["grad_norms"][step].get<double>(), 1e-4) << step;
   }

@@ -10,8 +10,8 @@ namespace {
 using Commands = Workspace;
 
 TEST_F(Commands, EachHasHelpWithAnExample) {
-  for (const std::string command :
-       {"train", "compare", "probe", "eval", "plan", "formats", "cast", "doctor"}) {
+  for (const std::string command : {"train", "compare", "probe", "eval", "plan", "formats", "cast", "doctor",
+                                    "tokenize", "generate", "merge", "quantize", "export"}) {
     const Outcome outcome = run("mantissa " + command + " --help");
     EXPECT_EQ(outcome.status, 0);
     EXPECT_TRUE(mentions(outcome.out, {"Example:", "mantissa " + command + " "}));

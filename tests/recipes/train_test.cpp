@@ -120,7 +120,7 @@ TEST_F(Train, GoesOnFromAModelFolderAtAnyShorterContext) {
   EXPECT_TRUE(refuses("mantissa train --init first/model --data text.txt --context 17", {"--context", "16"}));
   EXPECT_TRUE(refuses("mantissa train --init first/model --data text.txt --width 64", {"--width", "32"}));
   write("first/model/tokenizer.json", "{}");
-  EXPECT_TRUE(refuses("mantissa train --init first/model --data text.txt", {"text.txt", "tokenizer.json"}));
+  EXPECT_TRUE(refuses("mantissa train --init first/model --data text.txt", {"tokenizer.json", "no model"}));
 }
 
 TEST_F(Train, RanksAndMicroBatchesChangeOnlyRounding) {

@@ -1,0 +1,81 @@
+"""Our GGUF files in llama.cpp, whose programs must be on the PATH."""
+
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import numpy as np
+from models import mantissa, split_text
+from runs import MANTISSA, run
+from safetensors.numpy import load_file
+
+Check = tuple[bool, str]
+PROMPT = "In 1789, the people of Paris"
+K_QUANTS = ["q3_k_m", "q4_k_m", "q5_k_m", "q6_k"]
+
+
+def llama(program: str, *words: object) -> subprocess.CompletedProcess[bytes]:
+    command = [f"llama-{program}", *map(str, words)]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+
+
+def export(model: Path, kind: str, out: Path, *flags: object) -> Path:
+    mantissa("export", "--model", model, "--gguf", kind, "--out", out, *flags)
+    return out
+
+
+def perplexity(file: Path, text: Path) -> float:
+    log = llama("perplexity", "-m", file, "-f", text, "-c", 512, "--chunks", 16)
+    return float(re.findall(rb"Final estimate: PPL = ([\d.]+)", log.stdout + log.stderr)[0])
+
+
+def tensor_bytes(file: Path) -> int:
+    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(file).tensors)
+
+
+def greedy_text(name: str, model: Path, kind: str, scratch: Path) -> Check:
+    command = [MANTISSA, "generate", "--model", str(model), "--prompt", PROMPT, "--temperature", "0", "--tokens", "24"]
+    ours = subprocess.run(command, capture_output=True, check=True).stdout
+    file = export(model, kind, scratch / "greedy.gguf")
+    theirs = llama("completion", "-m", file, "-p", PROMPT, "-n", 24, "--temp", 0, "-no-cnv", "-ctk", "f32", "-ctv", "f32", "-fa", "off").stdout
+    same = theirs.replace(b" [end of text]", b"").strip() == ours.strip()
+    return same, f"llama.cpp's greedy text from {name} in {kind}" + ("" if same else f": {theirs!r} and {ours!r}")
+
+
+def k_quants(name: str, model: Path, text: Path, scratch: Path) -> Iterator[Check]:
+    training, held_out = split_text(text, scratch)
+    full = export(model, "f16", scratch / "f16.gguf")
+    exact = perplexity(full, held_out)
+    for kind in K_QUANTS:
+        ours, theirs = export(model, kind, scratch / "ours.gguf"), scratch / "theirs.gguf"
+        llama("quantize", full, theirs, kind.upper())
+        own, peer, size = perplexity(ours, held_out), perplexity(theirs, held_out), tensor_bytes(ours) / tensor_bytes(theirs)
+        figures = f"perplexity {own:.3f}, llama-quantize's {peer:.3f}, f16's {exact:.3f}; {size:.3f} of its size"
+        yield own <= 1.01 * peer and size <= 1, f"{name} in {kind}: {figures}"
+        if kind == K_QUANTS[0]:
+            guided = perplexity(export(model, kind, ours, "--data", training, "--calibration-tokens", 8192), held_out)
+            yield guided <= 1.01 * peer, f"{name} in {kind} with an importance matrix: perplexity {guided:.3f}"
+
+
+def kept_codes(model: Path, scratch: Path) -> Iterator[Check]:
+    for recipe, kind in {"int4": "q4_0", "int4 --asymmetric": "q4_1", "int8": "q8_0", "mxfp4": "mxfp4"}.items():
+        packed, plain = scratch / f"packed-{kind}", scratch / f"plain-{kind}"
+        mantissa("quantize", "--model", model, "--out", packed, "--format", *recipe.split())
+        run([MANTISSA, "merge", "--model", str(packed), "--out", str(plain)])
+        file = export(packed, kind, scratch / "kept.gguf")
+        tensor = next(t for t in gguf.GGUFReader(file).tensors if t.name == "blk.1.ffn_down.weight")
+        expected = load_file(plain / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
+        error = np.abs(gguf.dequantize(tensor.data, tensor.tensor_type) - expected).max() / np.abs(expected).max()
+        llama("completion", "-m", file, "-p", PROMPT, "-n", 2, "-no-cnv")
+        yield bool(error < 2e-3), f"{recipe} as {kind} loads, and differs by {error:.1e} of the largest weight"
+
+
+def gguf_files(published: dict[str, Path], tiny: dict[str, Path], text: Path, scratch: Path) -> Iterator[Check]:
+    # A random model's likeliest tokens are too close together for 16 bits.
+    for name, model in (published | tiny).items():
+        yield greedy_text(name, model, "f16" if name in published else "f32", scratch)
+    yield from kept_codes(tiny["llama"], scratch)
+    for name, model in published.items():
+        yield from k_quants(name, model, text, scratch)
