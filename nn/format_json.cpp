@@ -18,8 +18,9 @@ std::optional<ElementFormat> usual_element(std::string_view type, int64_t bits) 
   return format_named(bits == 8 ? "e4m3" : (bits == 6 ? "e2m3" : "e2m1")).element;
 }
 
-// compressed-tensors rounds an input's E8M0 scale to the nearest power of two.
-ScaleRule usual_rule(bool is_input) { return is_input ? ScaleRule::nearest : ScaleRule::floor; }
+ScaleRule usual_rule(const QuantSpec& spec, bool is_input) {
+  return is_input ? usual_input_rule(spec.element) : ScaleRule::floor;
+}
 
 Json own_words(const QuantSpec& spec, const char* type, bool is_input) {
   Json own = Json::object();
@@ -31,7 +32,7 @@ Json own_words(const QuantSpec& spec, const char* type, bool is_input) {
             describe(spec));
     own["element_of"] = named->name;
   }
-  if (spec.block_scale == BlockScale::e8m0 && spec.scale_rule != usual_rule(is_input))
+  if (spec.block_scale == BlockScale::e8m0 && spec.scale_rule != usual_rule(spec, is_input))
     own["scale_rule"] = name_of(spec.scale_rule);
   if (spec.reach != 1) own["reach"] = spec.reach;
   if (spec.zero_point == ZeroPoint::real) own["real_zero_point"] = true;
@@ -113,7 +114,7 @@ QuantSpec read_arguments(ConfigKeys keys, bool is_input) {
   }
   if (spec.block_scale == BlockScale::e8m0)
     spec.scale_rule =
-        scale_rule_named(own.text({"scale_rule"}).value_or(std::string(name_of(usual_rule(is_input)))));
+        scale_rule_named(own.text({"scale_rule"}).value_or(std::string(name_of(usual_rule(spec, is_input)))));
   const Json order = keys.rest().value("actorder", Json());
   require(order.is_null() || order == false || order == "weight" || order == "static",
           "actorder = {:.40} is not implemented", to_text(order));

@@ -19,6 +19,11 @@ struct LayerFormat {
   bool operator==(const LayerFormat&) const = default;
 };
 
+// compressed-tensors raises an input's E8M0 scale from a mantissa of 1.75 on.
+inline ScaleRule usual_input_rule(const ElementFormat& element) {
+  return element.bits == 8 ? ScaleRule::ceil : ScaleRule::nearest;
+}
+
 // By the names that patterns match, such as "blocks.0.qkv". A layer that is absent is not rounded.
 using LayerFormats = std::map<std::string, LayerFormat>;
 

@@ -5,6 +5,7 @@
 
 #include "autograd/precision_plan.h"
 #include "core/check.h"
+#include "core/text.h"
 #include "nn/config_keys.h"
 #include "nn/tensor_names.h"
 #include "nn/unclaimed.h"
@@ -45,8 +46,8 @@ AdapterOptions read_config(const std::filesystem::path& path) {
             "{}: {:.80} is not implemented; only plain LoRA is", path, name);
   }
   // These also change the base model, which the folder does not hold.
-  const std::string start = to_text(keys.rest().value("init_lora_weights", Json(true)));
-  for (const char* method : {"pissa", "olora", "corda", "loftq"})
+  const std::string start = lower_case(to_text(keys.rest().value("init_lora_weights", Json(true))));
+  for (const char* method : {"pissa", "olora", "corda", "loftq", "astra", "lora_ga"})
     require(start.find(method) == std::string::npos, "{}: init_lora_weights = {:.40} is not implemented",
             path, start);
   const int64_t rank = keys.whole({"r"}).value_or(8);

@@ -116,9 +116,12 @@ PackingConfig::PackingConfig(const Json& config)
 
 std::optional<LayerPacking> PackingConfig::packing_of(const std::string& module) const {
   if (ignored_.has(module)) return {};
-  for (const std::string& name : {module, std::string(kEveryLinear)}) {
+  // By its name, else by a pattern, else by its class.
+  for (const int rank : {0, 1, 2}) {
     for (const auto& [targets, packing] : groups_) {
-      if (name == module ? targets.has(name) : targets.exact.contains(name)) return packing;
+      if (rank == 1 ? targets.has(module)
+                    : targets.exact.contains(rank == 0 ? without_prefixes(module) : kEveryLinear))
+        return packing;
     }
   }
   return {};

@@ -43,6 +43,7 @@ class Encoding {
     if (splitter.adds_space && text[0] != ' ') return split(fmt::format(" {}", text), stage);
     size_t done = 0;
     while (const auto match = splitter.pattern ? splitter.pattern->find(text, done) : std::nullopt) {
+      if (match->end <= match->first) break;  // \K can still make it so
       split(text.substr(done, match->first - done), stage + 1);
       split(text.substr(match->first, match->end - match->first), stage + 1);
       done = match->end;

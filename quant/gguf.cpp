@@ -47,7 +47,7 @@ class Export {
     if (!options_.name.empty()) metadata.add("general.name", options_.name);
     metadata.add("general.file_type", mix_.file_type);
     metadata.add("general.quantization_version", int64_t{2});
-    gguf::add_tokenizer(folder_, metadata);
+    report_.notes = gguf::add_tokenizer(folder_, metadata);
     load();
     if (options_.calibration.count > 0) measure_importance();
 

@@ -18,7 +18,8 @@ class Pattern {
   explicit Pattern(std::string_view expression);
   static Pattern literal(std::string_view text);
 
-  // The first match that is not empty, from that offset on.
+  bool may_match_nothing() const;
+  // The first match from that offset on.
   std::optional<Match> find(std::string_view text, size_t from) const;
 
  private:

@@ -71,7 +71,11 @@ void read_preparation(const Json& file, Tables& tables) {
     tables.normal_forms.push_back(form->value);
   }
   std::vector<Component> stages = components_of(file, "pre_tokenizer", "pretokenizers");
-  for (Component& stage : stages) tables.splitters.push_back(read_splitter(stage));
+  for (Component& stage : stages) {
+    const WordSplitter& splitter = tables.splitters.emplace_back(read_splitter(stage));
+    require(!splitter.pattern || !splitter.pattern->may_match_nothing(),
+            "the pattern '{:.200}' can match no text at all, which is not implemented", splitter.expression);
+  }
   require(std::ranges::count(stages, "ByteLevel", &Component::type) == 1 && stages.back().type == "ByteLevel",
           "its pre_tokenizer does not end in ByteLevel, and only byte-level BPE is implemented");
   for (const Component& component : components_of(file, "decoder", "decoders"))

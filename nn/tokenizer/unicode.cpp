@@ -31,6 +31,20 @@ constexpr auto kByteOfCharacter = [] {
   return bytes;
 }();
 
+std::string normalized_part(std::string_view text, NormalForm form) {
+  if (std::ranges::all_of(text, is_ascii)) return std::string(text);
+  const int options =
+      UTF8PROC_STABLE |
+      (form == NormalForm::nfc || form == NormalForm::nfkc ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+      (form >= NormalForm::nfkc ? UTF8PROC_COMPAT : 0);
+  utf8proc_uint8_t* result = nullptr;
+  const utf8proc_ssize_t length =
+      utf8proc_map(bytes_of(text), std::ssize(text), &result, static_cast<utf8proc_option_t>(options));
+  const std::unique_ptr<void, decltype(&std::free)> owner(result, std::free);
+  if (length < 0) fail("the text cannot be normalised: {}", utf8proc_errmsg(length));
+  return {reinterpret_cast<const char*>(result), static_cast<size_t>(length)};
+}
+
 }  // namespace
 
 Character first_character(std::string_view text) {
@@ -77,17 +91,13 @@ void for_each_stretch(std::string_view text, FunctionRef<void(std::string_view, 
 }
 
 std::string normalized(std::string_view text, NormalForm form) {
-  if (std::ranges::all_of(text, is_ascii)) return std::string(text);
-  const int options =
-      UTF8PROC_STABLE |
-      (form == NormalForm::nfc || form == NormalForm::nfkc ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
-      (form >= NormalForm::nfkc ? UTF8PROC_COMPAT : 0);
-  utf8proc_uint8_t* result = nullptr;
-  const utf8proc_ssize_t length =
-      utf8proc_map(bytes_of(text), std::ssize(text), &result, static_cast<utf8proc_option_t>(options));
-  const std::unique_ptr<void, decltype(&std::free)> owner(result, std::free);
-  if (length < 0) fail("the text cannot be normalised: {}", utf8proc_errmsg(length));
-  return {reinterpret_cast<const char*>(result), static_cast<size_t>(length)};
+  // utf8proc 2.8 drops U+11A7 after a Hangul syllable. It combines with nothing, so it can stay out.
+  constexpr std::string_view kDropped = "\u11A7";
+  std::string result;
+  for (size_t at = 0; (at = text.find(kDropped)) != std::string_view::npos;
+       text.remove_prefix(at + kDropped.size()))
+    result.append(normalized_part(text.substr(0, at), form)).append(kDropped);
+  return result + normalized_part(text, form);
 }
 
 std::string bytes_spelled_by(std::string_view spelling) {

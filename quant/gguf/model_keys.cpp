@@ -36,6 +36,23 @@ std::string_view splitter_name(const Tokenizer::Tables& tables) {
   return "llama-bpe";
 }
 
+std::vector<std::string> differences(const Tokenizer::Tables& tables) {
+  std::vector<std::string> notes;
+  if (!tables.normal_forms.empty())
+    notes.emplace_back(
+        "llama.cpp does not normalise Unicode, so give it text in the tokenizer's normal form");
+  const auto looks_around = [](const auto& entry) {
+    return entry.second.single_word || entry.second.strips_left || entry.second.strips_right;
+  };
+  if (std::ranges::any_of(tables.in_raw_text.all(), looks_around) ||
+      std::ranges::any_of(tables.in_normalized_text.all(), looks_around))
+    notes.emplace_back("llama.cpp ignores the added tokens' lstrip, rstrip and single_word");
+  if (tables.whole_words.empty() == (splitter_name(tables) == "llama-bpe"))
+    notes.emplace_back(
+        "llama.cpp takes the opposite of the tokenizer's ignore_merges, so some words get other tokens");
+  return notes;
+}
+
 std::string chat_template(const FolderExtras& extras) {
   constexpr const char* kConfig = "tokenizer_config.json";
   if (const auto file = extras.files.find("chat_template.jinja"); file != extras.files.end())
@@ -97,7 +114,7 @@ void add_architecture(const TransformerConfig& config, Metadata& metadata) {
   add("vocab_size", config.vocab);
 }
 
-void add_tokenizer(const ModelFolder& folder, Metadata& metadata) {
+std::vector<std::string> add_tokenizer(const ModelFolder& folder, Metadata& metadata) {
   const Tokenizer tokenizer = folder.tokenizer();
   const int64_t vocab = folder.config().vocab;
   if (!folder.has_tokenizer()) {
@@ -125,6 +142,7 @@ void add_tokenizer(const ModelFolder& folder, Metadata& metadata) {
   if (ends.size() > 1) metadata.add("tokenizer.ggml.eot_token_id", int64_t{ends.back()});
   if (const std::string text = chat_template(folder.extras()); !text.empty())
     metadata.add("tokenizer.chat_template", text);
+  return folder.has_tokenizer() ? differences(*tokenizer.tables()) : std::vector<std::string>();
 }
 
 }  // namespace mantissa::gguf

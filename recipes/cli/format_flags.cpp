@@ -65,10 +65,9 @@ LayerFormat changed(LayerFormat format, const FormatFlags& flags, Method method)
     QuantSpec inputs = flags.activations.empty() ? weights : format_or_family(flags.activations);
     inputs.zero_point = ZeroPoint::none;
     // As the engines round them.
-    if (inputs.block_scale == BlockScale::e8m0) inputs.scale_rule = ScaleRule::nearest;
-    format.inputs = inputs.element.bits == 8 && inputs.element.packed()
-                        ? scaled_by(inputs, ActivationScale::token)
-                        : inputs;
+    if (inputs.block_scale == BlockScale::e8m0) inputs.scale_rule = usual_input_rule(inputs.element);
+    if (inputs.block_scale == BlockScale::e4m3) inputs.tensor_scale = TensorScale::delayed;
+    format.inputs = inputs.element.bits == 8 ? scaled_by(inputs, ActivationScale::token) : inputs;
   }
   if (format.inputs && !flags.activation_scale.empty())
     format.inputs = scaled_by(
@@ -92,7 +91,8 @@ void FormatFlags::add_to(std::vector<Flag>& flags) {
              "round the layers' inputs too, to this format, or none (default: for smoothquant and atom, as "
              "the weights)",
              activations),
-        flag("--activation-scale", "KIND", "token, tensor, or static from --data (default: token for 8 bits)",
+        flag("--activation-scale", "KIND",
+             "token, tensor, or static from --data (default: token for 8 bits, static for nvfp4)",
              activation_scale),
         flag("--exclude", "PATTERN...", "linear layers to leave as they are, such as 'blocks.0.*'",
              exclude)}) {

@@ -79,8 +79,8 @@ void run(const Arguments& arguments, const World& world) {
   if (!arguments.json) write_now(arguments.prompt);
   const std::vector<int32_t> tokens = generate(model, prompt, options);
   if (!arguments.json) {
-    // A file or a pipe gets the text and nothing else.
-    if (isatty(STDOUT_FILENO) != 0) write_now("\n");
+    // For the shell's next prompt, and not on standard output, which holds only the text.
+    if (isatty(STDOUT_FILENO) != 0 && isatty(STDERR_FILENO) != 0) status.say("");
     return;
   }
   const double rate = first_token ? static_cast<double>(tokens.size() - 1) / seconds_since(*first_token) : 0;

@@ -64,6 +64,15 @@ std::string obstacle_to_engines(const Transformer& model) {
   return "";
 }
 
+// By vLLM's source. `transformers` takes them all.
+bool is_served(const LayerFormat& format) {
+  if (!format.inputs) return true;
+  const QuantSpec &weights = format.weights, &inputs = *format.inputs;
+  if (inputs.element != weights.element || weights.zero_point != ZeroPoint::none) return false;
+  if (weights.block_scale == BlockScale::e4m3) return inputs.tensor_scale == TensorScale::delayed;
+  return weights.block_scale == BlockScale::e8m0 || (weights.element.bits == 8 && weights.block.columns <= 1);
+}
+
 std::vector<std::string> notes_on(const Transformer& model, const ModelFolder& folder,
                                   const CompressOptions& options, const std::vector<LayerReport>& reports) {
   std::vector<std::string> notes;
@@ -80,8 +89,13 @@ std::vector<std::string> notes_on(const Transformer& model, const ModelFolder& f
                                         options.method != Method::rtn || options.pruning != Pruning::none))
     notes.emplace_back(
         "these are not the values that its QAT trained on; for those, give only --model and --out");
-  if (const std::string obstacle = obstacle_to_engines(model); !obstacle.empty())
+  if (const std::string obstacle = obstacle_to_engines(model); !obstacle.empty()) {
     notes.push_back("only Mantissa reads this folder: " + obstacle);
+  } else if (!is_served(options.formats.begin()->second)) {
+    notes.emplace_back(
+        "vLLM has no scheme for these weights with these activations; it has int8 or fp8 for both with a "
+        "weight scale per row, and nvfp4 with a static scale");
+  }
   return notes;
 }
 

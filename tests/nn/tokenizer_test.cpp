@@ -69,6 +69,11 @@ TEST_P(Style, AStreamGivesTheIdsOfTheWhole) {
   EXPECT_TRUE(streamed == tokenizer.encode(text));
 }
 
+TEST(Tokenizers, NormalisingKeepsAnOldHangulVowel) {
+  const Tokenizer tokenizer = tiny("qwen2");
+  EXPECT_EQ(tokenizer.decode(tokenizer.encode("\u1100\u1161\u11A7")), "\uAC00\u11A7");
+}
+
 using TokenizerFiles = Workspace;
 
 TEST_F(TokenizerFiles, WhatIsNotImplementedIsNamed) {
@@ -82,6 +87,8 @@ TEST_F(TokenizerFiles, WhatIsNotImplementedIsNamed) {
            {R"({"pre_tokenizer": null})", "ByteLevel"},
            {R"({"pre_tokenizer": {"type": "Split", "behavior": "Removed"}})", "Removed"},
            {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "(a"}}})", "(a"},
+           {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "[a-z&&b]"}}})", "&&"},
+           {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "a*"}}})", "no text"},
            {R"({"post_processor": {"type": "BertProcessing"}})", "BertProcessing"},
            {R"({"decoder": {"type": "WordPiece"}})", "WordPiece"}}) {
     Json json = read_json_object(fixture("tokenizers/gpt2.json"));

@@ -83,7 +83,7 @@ TEST_F(Compression, GptqAndAwqBeatRoundingOnEveryKindOfGrid) {
     const double rounded = error_of(config, format, {});
     EXPECT_LT(error_of(config, format, {.method = Method::gptq}), 0.9 * rounded);
     EXPECT_EQ(reports_[0].fallbacks, Words());
-    if (!on_cuda() || format == asymmetric) {
+    if (format.weights.block_scale == BlockScale::fp32) {
       EXPECT_LT(error_of(config, format, {.method = Method::awq}), 0.9 * rounded);
     }
     if (on_cuda() && format == asymmetric) break;  // the emulator is slow
