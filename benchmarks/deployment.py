@@ -29,7 +29,10 @@ def ratios(over: list[float], under: list[float]) -> str:
 
 
 def process(*words: object) -> Finished:
-    return run([MANTISSA, *map(str, words)])
+    """Through GNU time, since a child of this process would count PyTorch's memory as its own."""
+    with tempfile.NamedTemporaryFile("r") as kilobytes:
+        finished = run(["/usr/bin/time", "--format=%M", f"--output={kilobytes.name}", MANTISSA, *map(str, words)])
+        return Finished(finished.stdout, finished.seconds, 1024 * int(kilobytes.read()))
 
 
 def generation(gpt2: Path, rounds: int, scratch: Path) -> None:
@@ -61,13 +64,34 @@ def tokenising(gpt2: Path, text: Path, rounds: int, scratch: Path) -> None:
     peer, lines = tokenizers.Tokenizer.from_file(str(gpt2 / "tokenizer.json")), content.split("\n\n")
     ours, theirs = [], []
     for _ in range(rounds):
-        ours.append(process("tokenize", "--model", gpt2, "--data", scratch / "long.txt", "--out", scratch / "ids.bin").seconds)
+        ours.append(
+            process("tokenize", "--model", gpt2, "--data", scratch / "long.txt", "--out", scratch / "ids.bin").seconds
+        )
         theirs.append(seconds_of(lambda: peer.encode_batch_fast(lines)))
-    print(f"tokenize, start-up included: {len(content) / statistics.median(ours) / 1e6:.1f} MB/s;", ratios(theirs, ours), "times tokenizers")
+    print(
+        f"tokenize, start-up included: {len(content) / statistics.median(ours) / 1e6:.1f} MB/s;",
+        ratios(theirs, ours),
+        "times tokenizers",
+    )
 
 
 def adapters(gpt2: Path, text: Path, scratch: Path) -> None:
-    common = ["--init", gpt2, "--data", text, "--context", 64, "--batch", 1, "--steps", 3, "--eval-tokens", 64, "--device", "cpu"]
+    common = [
+        "--init",
+        gpt2,
+        "--data",
+        text,
+        "--context",
+        64,
+        "--batch",
+        1,
+        "--steps",
+        3,
+        "--eval-tokens",
+        64,
+        "--device",
+        "cpu",
+    ]
     for flags in ("--lora 16 --precision fp32", "--qlora --precision fp32", "--qlora --precision bf16"):
         finished = process("train", *common, *flags.split(), "--json", "--out", tempfile.mkdtemp(dir=scratch))
         peak = json.loads(finished.stdout)["peak_bytes_per_rank"]
@@ -77,10 +101,21 @@ def adapters(gpt2: Path, text: Path, scratch: Path) -> None:
 def gptq(gpt2: Path, text: Path, scratch: Path) -> None:
     common = ["--model", gpt2, "--data", text, "--device", "cpu"]
     plain = process("eval", *common, "--eval-tokens", CALIBRATION_TOKENS)
-    own = ["--format", "int4", "--method", "gptq", "--calibration-tokens", CALIBRATION_TOKENS, "--out", scratch / "gptq"]
+    own = [
+        "--format",
+        "int4",
+        "--method",
+        "gptq",
+        "--calibration-tokens",
+        CALIBRATION_TOKENS,
+        "--out",
+        scratch / "gptq",
+    ]
     packing = process("quantize", *common, *own)
-    print(f"GPTQ on {CALIBRATION_TOKENS} tokens: {packing.seconds:.1f} s, {packing.seconds / plain.seconds:.2f} times eval's;",
-          f"{packing.peak_resident_bytes / 1e6:.0f} MB resident")
+    print(
+        f"GPTQ on {CALIBRATION_TOKENS} tokens: {packing.seconds:.1f} s, {packing.seconds / plain.seconds:.2f} times eval's;",
+        f"{packing.peak_resident_bytes / 1e6:.0f} MB resident",
+    )
 
 
 def main() -> None:

@@ -29,7 +29,20 @@ def near(name: str, ours: float, theirs: float, bound: float) -> Check:
 
 def awkward_texts(prose: str) -> dict[str, str]:
     draw = random.Random(1)
-    pieces = ["한국어", "한", "👨‍👩‍👧", "e\u0301", "'S", "'ll", "12345", "٣", "<|endoftext|>", "<|im_end|>", "word", "."]
+    pieces = [
+        "한국어",
+        "한",
+        "👨‍👩‍👧",
+        "e\u0301",
+        "'S",
+        "'ll",
+        "12345",
+        "٣",
+        "<|endoftext|>",
+        "<|im_end|>",
+        "word",
+        ".",
+    ]
     pieces += [" ", "  ", "\t", "\r\n", "\n", "\x0b", "\x1c", "\x85", "\xa0", "\u180e", "\u2003", "\u3000", "\ufeff"]
     return {
         "prose": prose,
@@ -72,7 +85,9 @@ def adapters(folders: dict[str, Path], text: Path, scratch: Path) -> Iterator[Ch
         training = ["--lora", 4, "--steps", 4, "--warmup", 0, "--lr", 3e-3, "--batch", 2, "--context", 32]
         mantissa("train", "--init", folder, "--data", text, "--precision", "fp32", "--out", out, *training)
         theirs = their_loss(peft.PeftModel.from_pretrained(load(folder), out / "adapter"), folder, text, 128)
-        yield near(f"PEFT on our adapter for {name}", our_loss(folder, text, 128, "--adapter", out / "adapter"), theirs, 1e-4)
+        yield near(
+            f"PEFT on our adapter for {name}", our_loss(folder, text, 128, "--adapter", out / "adapter"), theirs, 1e-4
+        )
         yield near(f"our merged {name}", our_loss(out / "model", text, 128), theirs, 1e-4)
 
 
@@ -114,11 +129,15 @@ def main() -> None:
             "qwen2": random_model(scratch / "qwen2", "qwen2", TINY_TOKENIZERS / "qwen2.json", tie_word_embeddings=True),
         }
         sections = {
-            "tokens": token_ids({"gpt2": published["gpt2"], "smollm2": published["smollm2"]} | tiny, arguments.text, scratch),
+            "tokens": token_ids(
+                {"gpt2": published["gpt2"], "smollm2": published["smollm2"]} | tiny, arguments.text, scratch
+            ),
             "models": losses_and_greedy_text(published | tiny, text),
             "adapters": adapters({"distilgpt2": published["distilgpt2"]} | tiny, text, scratch),
             "packed": compressed_tensors(published["smollm2"], tiny["llama"], text, scratch),
-            "gguf": gguf_files({"gpt2": published["gpt2"], "smollm2": published["smollm2"]}, tiny, arguments.text, scratch),
+            "gguf": gguf_files(
+                {"gpt2": published["gpt2"], "smollm2": published["smollm2"]}, tiny, arguments.text, scratch
+            ),
         }
         failures = 0
         for section in arguments.only or sections:

@@ -26,9 +26,16 @@ def export(model: Path, kind: str, out: Path, *flags: object) -> Path:
     return out
 
 
-def perplexity(file: Path, text: Path) -> float:
-    log = llama("perplexity", "-m", file, "-f", text, "-c", 512, "--chunks", 16)
+def record_logits(file: Path, text: Path, logits: Path) -> float:
+    log = llama("perplexity", "-m", file, "-f", text, "-c", 512, "--chunks", 12, "--kl-divergence-base", logits)
     return float(re.findall(rb"Final estimate: PPL = ([\d.]+)", log.stdout + log.stderr)[0])
+
+
+def quality(file: Path, logits: Path) -> tuple[float, float]:
+    """The perplexity, and the KL divergence from those logits, which luck moves far less."""
+    log = llama("perplexity", "-m", file, "-c", 512, "--kl-divergence-base", logits, "--kl-divergence")
+    found = dict(re.findall(rb"Mean +(PPL\(Q\)|KLD) *: *([\d.]+)", log.stdout + log.stderr))
+    return float(found[b"PPL(Q)"]), float(found[b"KLD"])
 
 
 def tensor_bytes(file: Path) -> int:
@@ -39,7 +46,24 @@ def greedy_text(name: str, model: Path, kind: str, scratch: Path) -> Check:
     command = [MANTISSA, "generate", "--model", str(model), "--prompt", PROMPT, "--temperature", "0", "--tokens", "24"]
     ours = subprocess.run(command, capture_output=True, check=True).stdout
     file = export(model, kind, scratch / "greedy.gguf")
-    theirs = llama("completion", "-m", file, "-p", PROMPT, "-n", 24, "--temp", 0, "-no-cnv", "-ctk", "f32", "-ctv", "f32", "-fa", "off").stdout
+    theirs = llama(
+        "completion",
+        "-m",
+        file,
+        "-p",
+        PROMPT,
+        "-n",
+        24,
+        "--temp",
+        0,
+        "-no-cnv",
+        "-ctk",
+        "f32",
+        "-ctv",
+        "f32",
+        "-fa",
+        "off",
+    ).stdout
     same = theirs.replace(b" [end of text]", b"").strip() == ours.strip()
     return same, f"llama.cpp's greedy text from {name} in {kind}" + ("" if same else f": {theirs!r} and {ours!r}")
 
@@ -47,16 +71,22 @@ def greedy_text(name: str, model: Path, kind: str, scratch: Path) -> Check:
 def k_quants(name: str, model: Path, text: Path, scratch: Path) -> Iterator[Check]:
     training, held_out = split_text(text, scratch)
     full = export(model, "f16", scratch / "f16.gguf")
-    exact = perplexity(full, held_out)
+    logits = scratch / "logits"
+    exact = record_logits(full, held_out, logits)
     for kind in K_QUANTS:
-        ours, theirs = export(model, kind, scratch / "ours.gguf"), scratch / "theirs.gguf"
-        llama("quantize", full, theirs, kind.upper())
-        own, peer, size = perplexity(ours, held_out), perplexity(theirs, held_out), tensor_bytes(ours) / tensor_bytes(theirs)
-        figures = f"perplexity {own:.3f}, llama-quantize's {peer:.3f}, f16's {exact:.3f}; {size:.3f} of its size"
-        yield own <= 1.01 * peer and size <= 1, f"{name} in {kind}: {figures}"
-        if kind == K_QUANTS[0]:
-            guided = perplexity(export(model, kind, ours, "--data", training, "--calibration-tokens", 8192), held_out)
-            yield guided <= 1.01 * peer, f"{name} in {kind} with an importance matrix: perplexity {guided:.3f}"
+        llama("quantize", full, scratch / "theirs.gguf", kind.upper())
+        peer, peer_divergence = quality(scratch / "theirs.gguf", logits)
+        calibration = ["--data", training, "--calibration-tokens", 8192]
+        for flags in ([], calibration) if kind == K_QUANTS[0] else ([],):
+            ours = export(model, kind, scratch / "ours.gguf", *flags)
+            (own, divergence), size = quality(ours, logits), tensor_bytes(ours) / tensor_bytes(scratch / "theirs.gguf")
+            yield (
+                own <= 1.01 * peer and size <= 1,
+                (
+                    f"{name} in {kind}{' with --data' if flags else ''}: perplexity {own:.2f}, llama-quantize's {peer:.2f}, "
+                    f"f16's {exact:.2f}; KL {divergence:.4f} and {peer_divergence:.4f}; {size:.3f} of its size"
+                ),
+            )
 
 
 def kept_codes(model: Path, scratch: Path) -> Iterator[Check]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from models import GPT2, download, mantissa, split_text
 
-CONTEXT, CALIBRATION_TOKENS, HELD_OUT_TOKENS = 512, 16384, 16384
+CONTEXT, CALIBRATION_TOKENS, HELD_OUT_TOKENS = 512, 8192, 12288
 TUNING = "--steps 60 --batch 2 --context 256 --lr 1e-4 --min-lr 1e-5 --warmup 5 --eval-tokens 1 --save-every 0"
 # A word that starts with "qat" is a preset to train in, one with "kv" a cache, and the rest are flags of `quantize`.
 ROWS = [
@@ -41,7 +41,18 @@ def main() -> None:
         measuring = ["--data", held_out, "--context", CONTEXT, "--eval-tokens", HELD_OUT_TOKENS]
 
         def tuned(precision: str, out: Path) -> Path:
-            mantissa("train", "--init", download(GPT2), "--data", training, "--precision", precision, "--out", out, *TUNING.split())
+            mantissa(
+                "train",
+                "--init",
+                download(GPT2),
+                "--data",
+                training,
+                "--precision",
+                precision,
+                "--out",
+                out,
+                *TUNING.split(),
+            )
             return out / "model"
 
         base = tuned("fp32", scratch / "base")

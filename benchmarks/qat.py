@@ -26,9 +26,12 @@ def main() -> None:
                 mantissa("quantize", "--model", out / "model", "--format", "int4", "--out", out / "int4")
                 packed[precision] = our_loss(out / "int4", held_out, 64)
         exact, rounded, trained = validated["fp32"], packed["fp32"], packed["qat-int4"]
-        print(f"seed {seed}: FP32 {exact:.4f}, rounded {rounded:.4f}, QAT {trained:.4f};",
-              f"wins back {(rounded - trained) / (rounded - exact):.0%};",
-              f"the export is {abs(trained - validated['qat-int4']):.1e} from the run's validation", flush=True)
+        print(
+            f"seed {seed}: FP32 {exact:.4f}, rounded {rounded:.4f}, QAT {trained:.4f};",
+            f"wins back {(rounded - trained) / (rounded - exact):.0%};",
+            f"the export is {abs(trained - validated['qat-int4']):.1e} from the run's validation",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ std::vector<ModelTensor> tensors_of(Transformer& model) {
 const Mix& Mix::named(std::string_view name) { return row_named(kMixes, name, "--gguf type"); }
 
 Type Mix::type_for(const ModelTensor& tensor, const TransformerConfig& config) const {
-  const std::string& role = tensor.role;
+  const std::string role = tensor.role == "attn_qkv" ? "attn_v" : tensor.role;
   if (tensor.shape().rank() == 1 || role == "position_embd") return Type::f32;
   if (describe(main).part_values == 0 || main == Type::q8_0) return main;
   if (main == Type::mxfp4 && tensor.block < 0) return Type::q8_0;
@@ -107,14 +107,11 @@ Type Mix::type_for(const ModelTensor& tensor, const TransformerConfig& config) c
   if (main == Type::q3_k) {
     if ((role == "attn_v" && tensor.block < 2) || (role == "ffn_down" && tensor.block < config.layers / 16))
       return Type::q5_k;
-    if (role == "attn_v" || role == "attn_qkv" || role == "attn_output" || role == "ffn_down")
-      return Type::q4_k;
+    if (role == "attn_v" || role == "attn_output" || role == "ffn_down") return Type::q4_k;
   }
-  if (main == Type::q4_k || main == Type::q5_k) {
-    if (role == "attn_qkv") return main == Type::q4_k ? Type::q5_k : Type::q6_k;
-    if ((role == "attn_v" || role == "ffn_down") && is_sensitive(tensor.block, config.layers))
-      return Type::q6_k;
-  }
+  if ((main == Type::q4_k || main == Type::q5_k) && (role == "attn_v" || role == "ffn_down") &&
+      is_sensitive(tensor.block, config.layers))
+    return Type::q6_k;
   return main;
 }
 

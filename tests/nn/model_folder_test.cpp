@@ -5,6 +5,7 @@
 #include <utility>
 #include "core/safetensors.h"
 #include "kernels/elementwise.h"
+#include "nn/lora.h"
 #include "nn/weight_files.h"
 #include "tests/support/fixture_models.h"
 #include "tests/support/tiny_training.h"
@@ -188,6 +189,21 @@ TEST_F(Folders, PickledWeightsAndLfsPointersSayWhatToFetch) {
 
 TEST_F(Folders, VersionOneStillOpens) {
   EXPECT_EQ(logits_of(fixture("v1/model")), logits_of(fixture("llama")));
+}
+
+// The first three losses are those that `transformers` and PEFT gave for these very files.
+TEST_F(Folders, VersionOnesPackedModelsAndAdaptersStillOpen) {
+  const Json expected = read_json_object(fixture("v1/losses.json"));
+  const auto adapted = load_model(fixture("llama"));
+  load_adapter(*adapted, fixture("v1/adapter"));
+  adapted->initialize();
+  EXPECT_NEAR(loss_of(*adapted, recorded_batch(0)), expected["adapter"].get<double>(), 1e-5);
+  for (const std::string name : {"int4", "fp8", "atom", "nf4-dq"})
+    EXPECT_NEAR(loss_of(*load_model(fixture("v1/" + name)), recorded_batch(0)), expected[name].get<double>(),
+                1e-5)
+        << name;
+  EXPECT_EQ(ModelFolder(fixture("v1/qat")).qat_formats().at("blocks.0.qkv").weights,
+            format_named("int4").with_group_size(8));
 }
 
 }  // namespace

@@ -53,6 +53,13 @@ TEST_F(Deployment, TokenizeWritesWhatTrainingReadsFromText) {
   EXPECT_TRUE(run("mantissa tokenize --model base/model --data text.txt --out text.txt").refused({".bin"}));
 }
 
+TEST(TokenFiles, VersionOneStillOpens) {
+  const std::vector<int32_t> expected = read_json_object(fixture("tokenizers/expected.json"))["gpt2"][0];
+  std::vector<int32_t> found(expected.size());
+  Corpus({fixture("v1/tokens/text.bin")}, {400}).read(0, found);
+  EXPECT_EQ(found, expected);
+}
+
 TEST_F(Deployment, GeneratePrintsThePromptAndItsContinuationOnly) {
   const std::string generate = "mantissa generate --model base/model --tokens 5 ";
   for (const std::string prompt : {"the 한", "--x=1", ""}) {
