@@ -1,25 +1,5 @@
 # Everything here is a Debian or Ubuntu package; scripts/install-packages installs them.
 
-find_package(fmt 8 REQUIRED)
-find_package(hwy 1.0 REQUIRED)
+include(cmake/link_dependencies.cmake)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
-find_package(MPI REQUIRED COMPONENTS C)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(Protobuf REQUIRED)
-find_package(ZLIB REQUIRED)
-
-function(mantissa_import name header library)
-  string(TOUPPER ${name} prefix)
-  find_path(${prefix}_INCLUDE_DIR ${header} REQUIRED)
-  find_library(${prefix}_LIBRARY ${library} REQUIRED)
-  add_library(Mantissa::${name} UNKNOWN IMPORTED)
-  set_target_properties(Mantissa::${name} PROPERTIES
-    IMPORTED_LOCATION "${${prefix}_LIBRARY}" INTERFACE_INCLUDE_DIRECTORIES "${${prefix}_INCLUDE_DIR}")
-endfunction()
-
-# Debian's CMake package for oneDNN demands OpenCL's headers, which the CPU engine does not need. The others have none.
-mantissa_import(onednn oneapi/dnnl/dnnl.hpp dnnl)
-mantissa_import(pcre2 pcre2.h pcre2-8)
-mantissa_import(utf8proc utf8proc.h utf8proc)
-mantissa_import(xxhash xxhash.h xxhash)

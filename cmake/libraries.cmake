@@ -13,9 +13,9 @@ file(GLOB common_sources CONFIGURE_DEPENDS
   quant/*.cpp quant/gguf/*.cpp recipes/analysis/*.cpp recipes/data/*.cpp recipes/estimates/*.cpp
   kernels/cuda/gemm_route.cpp)  # which `plan` asks on any machine
 add_library(mantissa_common OBJECT ${common_sources})
-target_link_libraries(mantissa_common PUBLIC
-  mantissa_internal mantissa_protos Mantissa::onednn Mantissa::xxhash Mantissa::pcre2 Mantissa::utf8proc
-  MPI::MPI_C OpenMP::OpenMP_CXX ZLIB::ZLIB)
+set(linked_libraries fmt::fmt hwy::hwy protobuf::libprotobuf MPI::MPI_CXX OpenMP::OpenMP_CXX ZLIB::ZLIB
+  Mantissa::onednn Mantissa::xxhash Mantissa::pcre2 Mantissa::utf8proc)
+target_link_libraries(mantissa_common PUBLIC mantissa_internal mantissa_protos ${linked_libraries})
 
 add_library(mantissa_absent_cuda OBJECT EXCLUDE_FROM_ALL parallel/cuda/absent.cpp)
 target_link_libraries(mantissa_absent_cuda PRIVATE mantissa_internal)
@@ -42,14 +42,18 @@ if(MANTISSA_HAS_CUDA)
   add_library(mantissa_library STATIC core/cuda/open_library.cpp
     $<TARGET_OBJECTS:mantissa_cuda_host> $<TARGET_OBJECTS:mantissa_cuda_device>)
   target_compile_definitions(mantissa_library PRIVATE MANTISSA_CUDA_LIBRARY_FOLDERS="${MANTISSA_CUDA_LIBRARY_FOLDERS}")
-  target_link_libraries(mantissa_library PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_link_libraries(mantissa_library PRIVATE "$<BUILD_INTERFACE:CUDA::cudart_static>"
+    "$<INSTALL_INTERFACE:$<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}/mantissa/libcudart_static.a>"
+    Threads::Threads rt ${CMAKE_DL_LIBS})
   set_target_properties(mantissa_library PROPERTIES LINKER_LANGUAGE CXX)
 else()
   add_library(mantissa_library STATIC $<TARGET_OBJECTS:mantissa_absent_cuda>)
 endif()
 
-target_link_libraries(mantissa_library PRIVATE mantissa_common)
+# One archive holds all of our code.
+target_sources(mantissa_library PRIVATE $<TARGET_OBJECTS:mantissa_common> $<TARGET_OBJECTS:mantissa_protos>)
+target_link_libraries(mantissa_library PRIVATE "$<BUILD_INTERFACE:mantissa_internal>" ${linked_libraries})
 add_library(Mantissa::mantissa ALIAS mantissa_library)
-set_target_properties(mantissa_library PROPERTIES OUTPUT_NAME mantissa)
+set_target_properties(mantissa_library PROPERTIES OUTPUT_NAME mantissa EXPORT_NAME mantissa)
 target_compile_features(mantissa_library PUBLIC cxx_std_20)
 mantissa_stage_public_headers(mantissa_library recipes/mantissa.h)

@@ -41,7 +41,7 @@ endfunction()
 file(GLOB cpu_sources CONFIGURE_DEPENDS *.cpp core/*.cpp cpu/*.cpp nn/*.cpp recipes/*.cpp)
 list(REMOVE_ITEM cpu_sources ${shared_sources})
 add_executable(mantissa_tests backends/cpu.cpp ${cpu_sources})
-target_link_libraries(mantissa_tests PRIVATE mantissa_shared_tests mantissa_library MPI::MPI_C)
+target_link_libraries(mantissa_tests PRIVATE mantissa_shared_tests mantissa_library MPI::MPI_CXX)
 mantissa_register(mantissa_tests LABEL cpu FILTER -Ranks* RANKS 2 3 4)
 
 # What a machine without nvcc gets.
@@ -50,6 +50,8 @@ target_link_libraries(mantissa_without_cuda PRIVATE mantissa_commands mantissa_c
 set_target_properties(mantissa_without_cuda PROPERTIES OUTPUT_NAME mantissa RUNTIME_OUTPUT_DIRECTORY without-cuda)
 add_dependencies(mantissa_tests mantissa mantissa_without_cuda train_transformer fit_surface shard_own_model
   fine_tune_qat)
+
+add_subdirectory(fuzz)
 
 if(NOT MANTISSA_HAS_CUDA)
   add_test(NAME Cuda.NotBuilt COMMAND echo "Skipped: this build has no CUDA backend")

@@ -11,7 +11,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 list(REMOVE_ITEM sources ${test_sources})
 add_library(mantissa_emulator OBJECT ${sources})
-target_link_libraries(mantissa_emulator PUBLIC mantissa_internal mantissa_cuda_headers Boost::context MPI::MPI_C ${CMAKE_DL_LIBS})
+target_link_libraries(mantissa_emulator PUBLIC mantissa_internal mantissa_cuda_headers Boost::context MPI::MPI_CXX ${CMAKE_DL_LIBS})
 target_compile_options(mantissa_emulator PRIVATE -O2)
 
 set(emulated_library mantissa_common mantissa_cuda_host mantissa_emulated_kernels mantissa_emulator)

@@ -1,0 +1,147 @@
+// libFuzzer's entry points. Each parser gets one file of a valid fixture replaced by the fuzzer's bytes, and
+// may succeed or throw `Error`. Anything else is a fault.
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "core/checksum.h"
+#include "core/files.h"
+#include "core/json.h"
+#include "core/named_table.h"
+#include "core/safetensors.h"
+#include "kernels/threads.h"
+#include "nn/generate.h"
+#include "nn/lora.h"
+#include "nn/model_folder.h"
+#include "parallel/checkpoint/rank_files.h"
+#include "recipes/data/corpus.h"
+
+namespace mantissa {
+namespace {
+
+using Path = std::filesystem::path;
+
+const Path& fixtures() {
+  static const Path kFolder = MANTISSA_FIXTURES;
+  return kFolder;
+}
+
+void run_model(const Path& folder, const Path& adapter = {}) {
+  const ModelFolder stored(folder);
+  if (stored.config().layers > 64) return;  // each takes a little time, which is no fault
+  Transformer model(stored.config());
+  stored.load_into(model);
+  if (!adapter.empty()) load_adapter(model, adapter);
+  model.initialize();
+  generate(model, std::vector{0, 1}, {.tokens = 2, .end_tokens = stored.end_tokens()});
+}
+
+void read_safetensors(const Path& file) {
+  const SafetensorsReader reader(file);
+  for (const StoredTensor& tensor : reader.tensors()) reader.read(tensor);
+}
+
+void read_tokens(const Path& file) {
+  const Corpus corpus({file}, {.vocab = 70000});
+  corpus.fingerprint();
+}
+
+void use_tokenizer(const Path& file) {
+  const Tokenizer tokenizer(file);
+  tokenizer.decode(tokenizer.encode("The fox's 123 한국어\r\n  <|end|> <pad> stone\xFF"));
+}
+
+void tokenize_text(const Path& file) {
+  static const Tokenizer kPlain(fixtures() / "tokenizers/llama3.json"),
+      kStripping(fixtures() / "tokenizers/smollm.json"), kNormalizing(fixtures() / "tokenizers/qwen2.json");
+  const std::string text = read_file(file, INT64_MAX);
+  if (kPlain.decode(kPlain.encode(text)) != text) std::abort();
+  kStripping.encode(text);
+  kNormalizing.encode(text);
+}
+
+// The checksum would keep every mutation out.
+void read_checkpoint(const Path& file) {
+  const std::string body = read_file(file, INT64_MAX);
+  const uint64_t checksum = Checksum::of(body);
+  File(file, File::Mode::append).append({reinterpret_cast<const char*>(&checksum), sizeof checksum});
+  const Manifest manifest = read_manifest(file.parent_path());
+  for (int rank = 0; manifest.version() == kCheckpointVersion && rank < manifest.files_size(); ++rank)
+    verify_rank_file(manifest, file.parent_path(), rank);
+}
+
+struct Parser {
+  std::string_view name;
+  const char *folder, *file;
+  void (*read)(const Path& file);
+};
+
+void run_its_model(const Path& file) { run_model(file.parent_path()); }
+
+constexpr auto kParsers = std::to_array<Parser>({
+    {"safetensors", "gpt2-adapter", "adapter_model.safetensors", read_safetensors},
+    {"tokens", "v1/tokens", "text.bin", read_tokens},
+    {"tokenizer", "tokenizers", "smollm.json", use_tokenizer},
+    {"text", "v1/run", "text.txt", tokenize_text},
+    {"config", "llama", "config.json", run_its_model},
+    {"weights", "v1/atom", "model.safetensors", run_its_model},
+    {"packing", "v1/int4", "config.json", run_its_model},
+    {"adapter", "gpt2-adapter", "adapter_config.json",
+     [](const Path& file) { run_model(fixtures() / "gpt2", file.parent_path()); }},
+    {"checkpoint", "v1/run/checkpoints/step-00000003", "manifest.pb", read_checkpoint},
+});
+
+class Subject {
+ public:
+  Subject() : parser_(row_named(kParsers, setting("MANTISSA_FUZZ_PARSER"), "parser")) {
+    copy(fixtures() / parser_.folder, folder_);
+    const std::string seed = read_file(folder_ / parser_.file, INT64_MAX);
+    write_file(Path(setting("MANTISSA_FUZZ_CORPUS")) / "seed",
+               seed.substr(0, seed.size() - (parser_.read == read_checkpoint ? 8 : 0)));
+    set_thread_count(1);
+  }
+  Subject(const Subject&) = delete;
+  Subject& operator=(const Subject&) = delete;
+  ~Subject() {
+    std::error_code ignored;
+    remove_all(folder_, ignored);
+  }
+
+  void read(std::string_view bytes) const {
+    File(folder_ / parser_.file, File::Mode::replace).append(bytes);
+    parser_.read(folder_ / parser_.file);
+  }
+
+  static const Subject& get() {
+    static const Subject kSubject;
+    return kSubject;
+  }
+
+ private:
+  static const char* setting(const char* name) {
+    const char* value = std::getenv(name);
+    require(value != nullptr, "{} is not set; scripts/sanitize --fuzz sets it", name);
+    return value;
+  }
+
+  const Parser& parser_;
+  Path folder_ = std::filesystem::temp_directory_path() / fmt::format("mantissa-fuzz-{}", getpid());
+};
+
+}  // namespace
+}  // namespace mantissa
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
+  mantissa::Subject::get();
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) try {
+  mantissa::Subject::get().read({reinterpret_cast<const char*>(data), size});
+  return 0;
+} catch (const mantissa::Error&) {
+  return 0;
+}
+// NOLINTEND(readability-identifier-naming)
