@@ -11,6 +11,7 @@ from pathlib import Path
 
 import tokenizers
 import torch
+
 from models import GPT2, download, load, mantissa
 from runs import MANTISSA, Finished, run
 
@@ -113,7 +114,8 @@ def gptq(gpt2: Path, text: Path, scratch: Path) -> None:
     ]
     packing = process("quantize", *common, *own)
     print(
-        f"GPTQ on {CALIBRATION_TOKENS} tokens: {packing.seconds:.1f} s, {packing.seconds / plain.seconds:.2f} times eval's;",
+        f"GPTQ on {CALIBRATION_TOKENS} tokens: {packing.seconds:.1f} s,",
+        f"{packing.seconds / plain.seconds:.2f} times eval's;",
         f"{packing.peak_resident_bytes / 1e6:.0f} MB resident",
     )
 

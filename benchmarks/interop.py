@@ -14,6 +14,7 @@ import peft
 import tokenizers
 import torch
 import transformers
+
 from interop_gguf import Check, gguf_files
 from models import DISTILGPT2, GPT2, SMOLLM2, download, load, mantissa, our_loss, random_model, split_text, their_loss
 from runs import MANTISSA, ROOT, run

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from safetensors.numpy import load_file
+
 from models import mantissa, split_text
 from runs import MANTISSA, run
-from safetensors.numpy import load_file
 
 Check = tuple[bool, str]
 PROMPT = "In 1789, the people of Paris"
@@ -83,8 +84,9 @@ def k_quants(name: str, model: Path, text: Path, scratch: Path) -> Iterator[Chec
             yield (
                 own <= 1.01 * peer and size <= 1,
                 (
-                    f"{name} in {kind}{' with --data' if flags else ''}: perplexity {own:.2f}, llama-quantize's {peer:.2f}, "
-                    f"f16's {exact:.2f}; KL {divergence:.4f} and {peer_divergence:.4f}; {size:.3f} of its size"
+                    f"{name} in {kind}{' with --data' if flags else ''}: perplexity {own:.2f}, "
+                    f"llama-quantize's {peer:.2f}, f16's {exact:.2f}; "
+                    f"KL {divergence:.4f} and {peer_divergence:.4f}; {size:.3f} of its size"
                 ),
             )
 

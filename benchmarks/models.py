@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+
 from runs import MANTISSA, run
 
 GPT2 = "openai-community/gpt2"

@@ -23,6 +23,9 @@ class DeviceRuntime {
   virtual void upload(std::byte* to, const std::byte* host, int64_t bytes) = 0;
   virtual Download download(const std::byte* from, int64_t bytes) = 0;
   virtual void synchronize() = 0;
+  // Names the work between the two calls for the device's profiler.
+  virtual void open_range(const char* /*name*/) {}
+  virtual void close_range() {}
 };
 
 DeviceRuntime& runtime_of(Device device);

@@ -15,6 +15,13 @@ void check_heads(const Tensor& qkv, const Heads& heads) {
           "attention: needs the shape [batch, tokens, {}], not {}", heads.columns(), qkv.shape());
 }
 
+// Two products; backward has five.
+double flops_of(const Tensor& qkv, const AttentionSpec& spec) {
+  const double keys =
+      static_cast<double>(spec.first_position) + static_cast<double>(qkv.shape()[1]) / (spec.causal ? 2 : 1);
+  return 4 * keys * static_cast<double>(qkv.rows() * spec.heads.query_columns());
+}
+
 void append_to_cache(const Tensor& qkv, const AttentionSpec& spec) {
   const int64_t columns = 2 * spec.heads.key_columns();
   const Tensor fresh = Tensor::empty(qkv.shape().with(-1, columns), qkv.dtype(), qkv.device());
@@ -32,7 +39,8 @@ AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec) {
   const Shape& shape = qkv.shape();
   AttentionOutputs out{Tensor::empty(shape.with(-1, spec.heads.query_columns()), qkv.dtype(), qkv.device()),
                        Tensor::empty({shape[0], spec.heads.queries, shape[1]}, DType::fp32, qkv.device())};
-  backend<AttentionKernels>("attention", qkv, spec.cache).forward(qkv, spec, out);
+  launch<AttentionKernels>({"attention", flops_of(qkv, spec)}, qkv, spec.cache, out.values)
+      ->forward(qkv, spec, out);
   return out;
 }
 
@@ -47,11 +55,12 @@ Tensor attention_backward(const Tensor& qkv, const AttentionOutputs& kept, const
   require(!spec.cache.defined(), "attention: there is no gradient through a key-value cache");
   require_floating("attention", gradient, qkv.shape().with(-1, spec.heads.query_columns()));
   require_tensor("attention", kept.log_weights, DType::fp32, qkv.rows() * spec.heads.queries);
-  const auto& kernels = backend<AttentionKernels>("attention", qkv, kept.values, kept.log_weights, gradient);
-  if (kernels.backward_reads_values())
+  if (backend<AttentionKernels>(qkv.device()).backward_reads_values())
     require_tensor("attention", kept.values, qkv.dtype(), gradient.elements());
   Tensor out = empty_like(qkv);
-  kernels.backward(qkv, kept, gradient, spec, out);
+  launch<AttentionKernels>({"attention backward", 2.5 * flops_of(qkv, spec)}, qkv, kept.values,
+                           kept.log_weights, gradient, out)
+      ->backward(qkv, kept, gradient, spec, out);
   return out;
 }
 
@@ -64,7 +73,7 @@ Tensor rotate(const Tensor& qkv, const Heads& heads, const Tensor& turns, bool i
   require(heads.size % 2 == 0, "rope: the head size {} is odd", heads.size);
   require_tensor("rope", turns, DType::fp32, qkv.shape()[1] * heads.size);
   Tensor out = empty_like(qkv);
-  backend<AttentionKernels>("rope", qkv, turns).rotate(qkv, heads, turns, inverse, out);
+  launch<AttentionKernels>("rope", qkv, turns, out)->rotate(qkv, heads, turns, inverse, out);
   return out;
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/check.h"
 #include "core/tensor.h"
+#include "kernels/profile.h"
 
 namespace mantissa::kernels {
 
@@ -15,12 +16,34 @@ const Family& backend(Device device) {
   return device == Device::cpu ? Family::cpu() : Family::cuda();
 }
 
-// The backend of the device that holds all of the tensors that are defined.
-template <class Family, class... Others>
-const Family& backend(std::string_view kernel, const Tensor& first, const Others&... others) {
+template <class... Others>
+void require_one_device(std::string_view kernel, const Tensor& first, const Others&... others) {
   require(((!others.defined() || others.device() == first.device()) && ...),
           "{}: one tensor is on the CPU and another on the GPU; move one with to(device)", kernel);
-  return backend<Family>(first.device());
+}
+
+struct Work {
+  Work(const char* name, double flops = 0) : name(name), flops(flops) {}
+
+  const char* name;
+  double flops;
+};
+
+template <class Family>
+struct Launch {
+  const Family* operator->() const { return &family; }
+
+  const Family& family;
+  KernelSpan span;
+};
+
+// For one call, `launch<Family>("name", tensors...)->kernel(...)`, on the device that holds all of the
+// tensors that are defined. A profile counts their bytes.
+template <class Family, class... Others>
+Launch<Family> launch(Work work, const Tensor& first, const Others&... others) {
+  require_one_device(work.name, first, others...);
+  const int64_t bytes = (first.bytes() + ... + (others.defined() ? others.bytes() : 0));
+  return {backend<Family>(first.device()), {work.name, first.device(), bytes, work.flops}};
 }
 
 inline void require_floating(std::string_view kernel, const Tensor& tensor) {

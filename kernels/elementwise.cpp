@@ -5,11 +5,6 @@
 namespace mantissa::kernels {
 namespace {
 
-template <class... Tensors>
-const ElementwiseKernels& backend_of(const Tensors&... tensors) {
-  return backend<ElementwiseKernels>("element-wise op", tensors...);
-}
-
 Shape halved(const Tensor& gate_up) {
   require_floating("swiglu", gate_up);
   require(gate_up.columns() % 2 == 0, "swiglu: the last axis of {} does not halve", gate_up.shape());
@@ -20,13 +15,13 @@ Shape halved(const Tensor& gate_up) {
 
 void fill(const Tensor& out, float value) {
   require_floating("fill", out);
-  backend_of(out).fill(out, value);
+  launch<ElementwiseKernels>("fill", out)->fill(out, value);
 }
 
 void convert(const Tensor& x, const Tensor& out) {
   require_floating("convert", out);
   require_floating("convert", x, out.shape());
-  backend_of(x, out).convert(x, out);
+  launch<ElementwiseKernels>("convert", x, out)->convert(x, out);
 }
 
 Tensor converted(const Tensor& x, DType dtype) {
@@ -39,7 +34,7 @@ Tensor converted(const Tensor& x, DType dtype) {
 Tensor unary(Unary op, const Tensor& x) {
   require_floating("element-wise op", x);
   Tensor out = empty_like(x);
-  backend_of(x).unary(op, x, out);
+  launch<ElementwiseKernels>("activation", x, out)->unary(op, x, out);
   return out;
 }
 
@@ -47,7 +42,7 @@ Tensor unary_backward(Unary op, const Tensor& x, const Tensor& gradient) {
   require_floating("element-wise op", x);
   require_floating("element-wise op", gradient, x.shape());
   Tensor out = empty_like(x);
-  backend_of(x, gradient).unary_backward(op, x, gradient, out);
+  launch<ElementwiseKernels>("activation backward", x, gradient, out)->unary_backward(op, x, gradient, out);
   return out;
 }
 
@@ -57,19 +52,20 @@ void binary(Binary op, const Tensor& a, const Tensor& b, const Tensor& out) {
     require(tensor->elements() == out.elements() || tensor->elements() == 1,
             "arithmetic: {} does not match {}", tensor->shape(), out.shape());
   }
-  backend_of(out, a, b).binary(op, a, b, out);
+  launch<ElementwiseKernels>("arithmetic", out, a, b)->binary(op, a, b, out);
 }
 
 Tensor swiglu(const Tensor& gate_up) {
   Tensor out = Tensor::empty(halved(gate_up), gate_up.dtype(), gate_up.device());
-  backend_of(out).swiglu(gate_up, out);
+  launch<ElementwiseKernels>("swiglu", gate_up, out)->swiglu(gate_up, out);
   return out;
 }
 
 Tensor swiglu_backward(const Tensor& gate_up, const Tensor& gradient) {
   require_floating("swiglu", gradient, halved(gate_up));
   Tensor out = empty_like(gate_up);
-  backend_of(out, gradient).swiglu_backward(gate_up, gradient, out);
+  launch<ElementwiseKernels>("swiglu backward", gate_up, gradient, out)
+      ->swiglu_backward(gate_up, gradient, out);
   return out;
 }
 

@@ -8,7 +8,7 @@ Tensor embed(const Tensor& table, const Tensor& ids) {
   require_floating("embedding", table);
   require_tensor("embedding", ids, DType::int32, ids.elements());
   Tensor out = Tensor::empty(ids.shape().appended(table.columns()), DType::fp32, table.device());
-  backend<EmbeddingKernels>("embedding", table, ids).forward(table, ids, out);
+  launch<EmbeddingKernels>("embedding", table, ids, out)->forward(table, ids, out);
   return out;
 }
 
@@ -16,8 +16,8 @@ void embed_backward(const Tensor& gradient, const Tensor& ids, const Tensor& tab
   require_tensor("embedding", ids, DType::int32, ids.elements());
   require_tensor("embedding", table_gradient, DType::fp32, table_gradient.elements());
   require_floating("embedding", gradient, ids.shape().appended(table_gradient.columns()));
-  backend<EmbeddingKernels>("embedding", gradient, ids, table_gradient)
-      .backward(gradient, ids, table_gradient);
+  launch<EmbeddingKernels>("embedding backward", gradient, ids, table_gradient)
+      ->backward(gradient, ids, table_gradient);
 }
 
 }  // namespace mantissa::kernels

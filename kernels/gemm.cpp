@@ -15,8 +15,11 @@ void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
   require(!options.accumulate || out.dtype() == DType::fp32, "gemm: sums are kept in fp32, not {}",
           out.dtype());
   if (options.bias.defined()) require_tensor("gemm", options.bias, DType::fp32, right[1]);
-  if (out.elements() > 0)
-    backend<GemmKernels>("gemm", out, a.codes, b.codes, options.bias).gemm(a, b, out, options);
+  if (out.elements() == 0) return;
+  const Work work(options.transpose_a ? "gemm, transposed left"
+                                      : (options.transpose_b ? "gemm, transposed right" : "gemm"),
+                  2 * static_cast<double>(out.elements()) * static_cast<double>(left[1]));
+  launch<GemmKernels>(work, out, a.codes, b.codes, options.bias)->gemm(a, b, out, options);
 }
 
 bool exact_in_bf16(const QuantSpec& spec) {

@@ -15,8 +15,8 @@ Tensor hadamard(const Tensor& x, int axis, const Hadamard& matrix) {
           "hadamard: the size must be a power of two up to {}, not {}", Hadamard::kMaxSize, matrix.size);
   Tensor out = empty_like(x, DType::fp32);
   const auto norm = static_cast<float>(1 / std::sqrt(matrix.size));
-  const auto& kernels = backend<HadamardKernels>(x.device());
-  axis == 0 ? kernels.down_columns(x, matrix, norm, out) : kernels.along_rows(x, matrix, norm, out);
+  const auto kernels = launch<HadamardKernels>("hadamard", x, out);
+  axis == 0 ? kernels->down_columns(x, matrix, norm, out) : kernels->along_rows(x, matrix, norm, out);
   return out;
 }
 

@@ -17,7 +17,7 @@ Strided contiguous(const Tensor& tensor) {
 
 Tensor gather(const Shape& shape, const Strided& from) {
   Tensor out = Tensor::empty(shape, from.tensor.dtype(), from.tensor.device());
-  backend<LayoutKernels>(out.device()).copy(shape, from, contiguous(out));
+  launch<LayoutKernels>("copy", from.tensor, out)->copy(shape, from, contiguous(out));
   return out;
 }
 
@@ -58,7 +58,7 @@ void copy_along(int axis, int64_t count, const Tensor& from, int64_t from_first,
   require(from.dtype() == to.dtype() && box == to.shape().with(axis, count),
           "{} {} and {} {} differ in more than axis {}", from.dtype(), from.shape(), to.dtype(), to.shape(),
           axis);
-  backend<LayoutKernels>("copy", to, from).copy(box, source, destination);
+  launch<LayoutKernels>("copy", to, from)->copy(box, source, destination);
 }
 
 }  // namespace mantissa::kernels

@@ -11,7 +11,9 @@ NormOutputs norm(const Tensor& x, const Tensor& branch, const NormWeights& weigh
   if (weights.bias.defined()) require_tensor("norm's bias", weights.bias, DType::fp32, x.columns());
   NormOutputs out{branch.defined() ? empty_like(x, DType::fp32) : x, empty_like(x, dtype),
                   Tensor::empty({x.rows(), 2}, DType::fp32, x.device())};
-  backend<NormKernels>("norm", x, branch, weights.gain, weights.bias).forward(x, branch, weights, out);
+  launch<NormKernels>("norm", x, branch, weights.gain, weights.bias, out.normed,
+                      branch.defined() ? out.input : Tensor())
+      ->forward(x, branch, weights, out);
   return out;
 }
 
@@ -27,9 +29,9 @@ void norm_backward(const Tensor& input, const Tensor& statistics, const NormWeig
   for (const Tensor* tensor : {&gradients.gain, &gradients.bias}) {
     if (tensor->defined()) require_tensor("norm", *tensor, DType::fp32, input.columns());
   }
-  backend<NormKernels>("norm", input, statistics, weights.gain, gradients.normed, gradients.bypass,
-                       gradients.input, gradients.branch, gradients.gain, gradients.bias)
-      .backward(input, statistics, weights, gradients);
+  launch<NormKernels>("norm backward", input, statistics, weights.gain, gradients.normed, gradients.bypass,
+                      gradients.input, gradients.branch, gradients.gain, gradients.bias)
+      ->backward(input, statistics, weights, gradients);
 }
 
 }  // namespace mantissa::kernels

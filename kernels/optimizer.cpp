@@ -6,9 +6,9 @@ namespace mantissa::kernels {
 namespace {
 
 template <class... Tensors>
-const OptimizerKernels& backend_of(const Tensor& state, const Tensors&... tensors) {
+Launch<OptimizerKernels> launch_on(const char* name, const Tensor& state, const Tensors&... tensors) {
   require(state.defined() && state.bytes() == sizeof(StepState), "optimiser: the step's state is missing");
-  return backend<OptimizerKernels>("optimiser", state, tensors...);
+  return launch<OptimizerKernels>(name, state, tensors...);
 }
 
 }  // namespace
@@ -17,8 +17,8 @@ void decide_step(const Tensor& state, const StepEvidence& evidence, const StepRu
   require_tensor("optimiser", evidence.loss_and_count, DType::fp32, 2);
   require_tensor("optimiser", evidence.gradient_squares, DType::fp32, 1);
   require_tensor("optimiser", evidence.non_finite, DType::int32, 1);
-  backend_of(state, evidence.loss_and_count, evidence.gradient_squares, evidence.non_finite)
-      .decide_step(state, evidence, rule);
+  launch_on("decide step", state, evidence.loss_and_count, evidence.gradient_squares, evidence.non_finite)
+      ->decide_step(state, evidence, rule);
 }
 
 void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Tensor& state) {
@@ -29,15 +29,15 @@ void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Ten
     require_tensor("adamw", *buffer, DType::fp32, elements);
   }
   if (buffers.working.defined()) require_floating("adamw", buffers.working, buffers.masters.shape());
-  backend_of(state, buffers.masters, buffers.gradients, buffers.first_moments, buffers.second_moments,
-             buffers.working, buffers.decays)
-      .adamw(buffers, settings, state);
+  launch_on("adamw", state, buffers.masters, buffers.gradients, buffers.first_moments, buffers.second_moments,
+            buffers.working, buffers.decays)
+      ->adamw(buffers, settings, state);
 }
 
 void pull_toward(const Tensor& masters, const Tensor& targets, float rate, const Tensor& state) {
   require_tensor("pull", masters, DType::fp32, masters.elements());
   require_floating("pull", targets, masters.shape());
-  backend_of(state, masters, targets).pull_toward(masters, targets, rate, state);
+  launch_on("pull", state, masters, targets)->pull_toward(masters, targets, rate, state);
 }
 
 }  // namespace mantissa::kernels

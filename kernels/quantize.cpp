@@ -9,15 +9,13 @@ namespace mantissa::kernels {
 
 namespace {
 
-const QuantizeKernels& checked_backend(const Tensor& x, const QuantSpec& spec,
-                                       const QuantizeOptions& options) {
+void check(const Tensor& x, const QuantSpec& spec, const QuantizeOptions& options) {
   spec.validate();
   for (const Tensor* word : {&options.non_finite, &options.observed_amax}) {
     if (word->defined()) require_tensor("quantize", *word, DType::int32, 1);
   }
   if (options.multiplier.defined()) require_tensor("quantize", options.multiplier, DType::fp32, 1);
-  return backend<QuantizeKernels>("quantize", x, options.non_finite, options.observed_amax,
-                                  options.multiplier);
+  require_one_device("quantize", x, options.non_finite, options.observed_amax, options.multiplier);
 }
 
 bool needs_amax(const QuantSpec& spec, const QuantizeOptions& options) {
@@ -28,7 +26,7 @@ Orientations quantize_fused(Activated x, const Reading* over_columns, const Read
   Tensor largest;
   for (const Reading* reading : {over_columns, over_rows}) {
     if (reading == nullptr) continue;
-    checked_backend(x.x, reading->spec, reading->options);
+    check(x.x, reading->spec, reading->options);
     if (largest.defined() || !needs_amax(reading->spec, reading->options)) continue;
     x = {x.value()};
     largest = amax(x.x);
@@ -44,8 +42,8 @@ Orientations quantize_fused(Activated x, const Reading* over_columns, const Read
   const auto options_of = [](const Reading* reading) {
     return reading != nullptr ? reading->options : QuantizeOptions();
   };
-  backend<QuantizeKernels>(device).quantize_fused(x, largest, options_of(over_columns), options_of(over_rows),
-                                                  out);
+  launch<QuantizeKernels>("quantize", x.x, out.over_columns.codes, out.over_rows.matrix.codes)
+      ->quantize_fused(x, largest, options_of(over_columns), options_of(over_rows), out);
   return out;
 }
 
@@ -54,14 +52,15 @@ Orientations quantize_fused(Activated x, const Reading* over_columns, const Read
 QuantizedTensor quantize(const Tensor& x, const QuantSpec& spec, const QuantizeOptions& options) {
   require_floating("quantize", x);
   if (spec.element == element_of(x.dtype())) return QuantizedTensor::plain(x);
-  const QuantizeKernels& kernels = checked_backend(x, spec, options);
+  check(x, spec, options);
   QuantizedTensor out = QuantizedTensor::empty(spec, x.rows(), x.columns(), x.device());
   if (spec.zero_point == ZeroPoint::none) {
-    kernels.quantize(x, needs_amax(spec, options) ? amax(x) : Tensor(), options, out);
+    const Tensor largest = needs_amax(spec, options) ? amax(x) : Tensor();
+    launch<QuantizeKernels>("quantize", x, out.codes)->quantize(x, largest, options, out);
   } else {
     require(options.rounding == Rounding::nearest_even,
             "quantize: a format with a zero point rounds to nearest");
-    backend<AsymmetricKernels>(x.device()).quantize(x, options.non_finite, out);
+    launch<AsymmetricKernels>("quantize", x, out.codes)->quantize(x, options.non_finite, out);
   }
   return out;
 }
@@ -95,7 +94,7 @@ SummedOverRows as_summed_over_rows(const QuantizedTensor& matrix) {
 Tensor dequantize(const QuantizedTensor& matrix, DType dtype) {
   require(matrix.defined() && is_floating(dtype), "dequantize: needs a matrix and a floating dtype");
   Tensor out = Tensor::empty({matrix.rows, matrix.columns}, dtype, matrix.codes.device());
-  backend<QuantizeKernels>(out.device()).dequantize(matrix, out);
+  launch<QuantizeKernels>("dequantize", matrix.codes, out)->dequantize(matrix, out);
   return out;
 }
 
@@ -109,9 +108,9 @@ void commit_scales(const DelayedScales& scales, int64_t position, const Tensor& 
   require_tensor("commit scales", loss_scales, DType::fp32, 2);
   require(position >= 0 && position < scales.history.columns(), "commit scales: {} is outside the history",
           position);
-  backend<QuantizeKernels>("commit scales", loss_scales, scales.history, scales.observed, scales.targets,
-                           scales.is_gradient, scales.multipliers)
-      .commit_scales(scales, position, loss_scales);
+  launch<QuantizeKernels>("commit scales", loss_scales, scales.history, scales.observed, scales.targets,
+                          scales.is_gradient, scales.multipliers)
+      ->commit_scales(scales, position, loss_scales);
 }
 
 }  // namespace mantissa::kernels

@@ -9,7 +9,7 @@ namespace mantissa::kernels {
 
 void fill_normal(const Tensor& out, float deviation, const Noise& noise) {
   require_tensor("normal", out, DType::fp32, out.elements());
-  backend<RandomKernels>(out.device()).fill_normal(out, deviation, noise);
+  launch<RandomKernels>("normal", out)->fill_normal(out, deviation, noise);
 }
 
 Tensor dropout(const Tensor& x, float rate, const Noise& noise) {
@@ -19,7 +19,7 @@ Tensor dropout(const Tensor& x, float rate, const Noise& noise) {
   const auto threshold = static_cast<int32_t>(std::lround(rate * kDraws));
   const float scale = kDraws / static_cast<float>(larger(kDraws - threshold, 1));
   Tensor out = empty_like(x);
-  backend<RandomKernels>(x.device()).dropout(x, threshold, scale, noise, out);
+  launch<RandomKernels>("dropout", x, out)->dropout(x, threshold, scale, noise, out);
   return out;
 }
 

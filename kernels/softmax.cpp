@@ -7,7 +7,7 @@ namespace mantissa::kernels {
 Tensor softmax(const Tensor& x) {
   require_floating("softmax", x);
   Tensor out = empty_like(x, DType::fp32);
-  backend<SoftmaxKernels>(x.device()).forward(x, out);
+  launch<SoftmaxKernels>("softmax", x, out)->forward(x, out);
   return out;
 }
 
@@ -15,7 +15,8 @@ Tensor softmax_backward(const Tensor& probabilities, const Tensor& gradient) {
   require_floating("softmax", probabilities);
   require_floating("softmax", gradient, probabilities.shape());
   Tensor out = empty_like(gradient, DType::fp32);
-  backend<SoftmaxKernels>("softmax", probabilities, gradient).backward(probabilities, gradient, out);
+  launch<SoftmaxKernels>("softmax backward", probabilities, gradient, out)
+      ->backward(probabilities, gradient, out);
   return out;
 }
 
@@ -30,9 +31,9 @@ void cross_entropy(const CrossEntropyArguments& arguments) {
   }
   require(arguments.padding >= 0 && arguments.padding < logits.columns(),
           "cross-entropy: there are no classes");
-  backend<SoftmaxKernels>("cross-entropy", logits, arguments.targets, arguments.losses, arguments.gradient,
-                          arguments.upstream)
-      .cross_entropy(arguments);
+  launch<SoftmaxKernels>("cross-entropy", logits, arguments.targets, arguments.losses, arguments.gradient,
+                         arguments.upstream)
+      ->cross_entropy(arguments);
 }
 
 }  // namespace mantissa::kernels

@@ -1,4 +1,6 @@
 // The GPU's memory, and copies to and from it.
+#include <nvtx3/nvToolsExt.h>
+
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -127,6 +129,9 @@ class GpuRuntime final : public DeviceRuntime {
   }
 
   void synchronize() override { Event(compute_stream()).wait(); }
+
+  void open_range(const char* name) override { nvtxRangePushA(name); }
+  void close_range() override { nvtxRangePop(); }
 
  private:
   static constexpr int64_t kPiece = int64_t{4} << 20;

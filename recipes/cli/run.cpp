@@ -5,16 +5,16 @@
 #include <numeric>
 #include <utility>
 
-#include "autograd/packed_weight.h"
-#include "autograd/parameter_home.h"
 #include "core/check.h"
 #include "core/device_runtime.h"
 #include "core/text.h"
 #include "kernels/attention.h"
+#include "parallel/trainer.h"
 #include "recipes/analysis/report.h"
 #include "recipes/cli/run_folder.h"
 #include "recipes/cli/run_inputs.h"
 #include "recipes/cli/status.h"
+#include "recipes/cli/step_profile.h"
 
 namespace mantissa::cli {
 namespace {
@@ -62,6 +62,7 @@ class Run {
       throw;
     }
     write_report();
+    write_profile();
   }
 
  private:
@@ -87,7 +88,7 @@ class Run {
 
   void introduce() {
     status_.say("model      " + inputs_.describe_model());
-    if (plan_.lora) describe_adapters();
+    if (plan_.lora) status_.say("adapters   " + inputs_.describe_adapters(model_));
     status_.say("data       " + inputs_.describe_data());
     status_.say("precision  " + plan_.engine.precision.name);
     for (const std::string& line : paths_) status_.say("           " + line);
@@ -127,21 +128,6 @@ class Run {
     if (plan_.folder) options.extras = plan_.folder->extras();
     options.qat_formats = qat_formats(model_, plan_.engine.precision);
     save_model(world_, model_, model_path, options);
-  }
-
-  void describe_adapters() {
-    int64_t trained = 0, packed = 0, packed_bytes = 0;
-    for (const Parameter* parameter : model_.parameters()) {
-      if (!parameter->is_frozen()) trained += parameter->shape().elements();
-      if (!parameter->is_packed() || ParameterHome::of(*parameter).is_passing()) continue;
-      packed += parameter->local_shape().elements();
-      packed_bytes += ParameterHome::of(*parameter).packed()->bytes();
-    }
-    status_.say(fmt::format(
-        "adapters   rank {}, {} trained parameters{}", plan_.lora->rank, with_commas(trained),
-        packed == 0 ? ""
-                    : fmt::format("; the frozen linear weights take {:.3f} bits each",
-                                  8 * static_cast<double>(packed_bytes) / static_cast<double>(packed))));
   }
 
   void finish() {
@@ -215,7 +201,7 @@ class Run {
   void step() {
     std::optional<StepReport> report;
     try {
-      report = engine_.step(inputs_.training.from_sample(engine_.samples()), loss_);
+      report = options_.profile ? profiled_step() : plain_step();
     } catch (const Error&) {
       log_unlogged();
       throw;
@@ -223,6 +209,28 @@ class Run {
     log_unlogged();
     unlogged_ = report;
     if (engine_.device() == Device::cpu) log_unlogged();
+  }
+
+  StepReport plain_step() { return engine_.step(inputs_.training.from_sample(engine_.samples()), loss_); }
+
+  StepReport profiled_step() {
+    // The first step also takes memory and loads libraries.
+    if (engine_.steps() == first_step_ + 1) profile_ = {};
+    const kernels::Profiling profiling(profile_.costs);
+    const auto start = Clock::now();
+    const StepReport report = plain_step();
+    profile_.seconds += seconds_since(start);
+    ++profile_.steps;
+    return report;
+  }
+
+  void write_profile() {
+    if (!out_ || profile_.steps == 0) return;
+    Json summary;
+    Trainer::run_on(engine_.device(),
+                    [&] { summary = profile_.summary(engine_.device(), plan_.engine.precision.compute); });
+    write_file(folder_ / "profile.json", to_text(summary, 2) + "\n");
+    if (!options_.json) print_table(profile_table(summary));
   }
 
   void log_unlogged() {
@@ -293,6 +301,7 @@ class Run {
   std::optional<RunFolder> out_;
   Clock::time_point start_, lap_;
   std::optional<StepReport> unlogged_;
+  StepProfile profile_;
   int64_t first_step_ = 0, earlier_peak_ = 0;
   bool has_saved_ = false;
 };

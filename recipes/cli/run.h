@@ -18,6 +18,7 @@ struct RunOptions {
   bool resume = false;
   bool allow_changes = false;
   bool json = false;
+  bool profile = false;
   std::optional<Series> series{};
 };
 

@@ -1,5 +1,7 @@
 #include "recipes/cli/run_inputs.h"
 
+#include "autograd/packed_weight.h"
+#include "autograd/parameter_home.h"
 #include "core/check.h"
 #include "core/checksum.h"
 #include "core/device_runtime.h"
@@ -98,6 +100,21 @@ std::string RunInputs::describe_model() const {
   return fmt::format("{}, {}, width {}, context {}; {} parameters", name_of(plan.model.arch),
                      counted(plan.model.layers, "layer"), plan.model.width, plan.windows.context,
                      with_commas(std::llround(plan.model.parameter_count())));
+}
+
+std::string RunInputs::describe_adapters(const Module& model) const {
+  int64_t trained = 0, packed = 0, packed_bytes = 0;
+  for (const Parameter* parameter : model.parameters()) {
+    if (!parameter->is_frozen()) trained += parameter->shape().elements();
+    if (!parameter->is_packed() || ParameterHome::of(*parameter).is_passing()) continue;
+    packed += parameter->local_shape().elements();
+    packed_bytes += ParameterHome::of(*parameter).packed()->bytes();
+  }
+  return fmt::format("rank {}, {} trained parameters{}", plan.lora->rank, with_commas(trained),
+                     packed == 0
+                         ? ""
+                         : fmt::format("; the frozen linear weights take {:.3f} bits each",
+                                       8 * static_cast<double>(packed_bytes) / static_cast<double>(packed)));
 }
 
 std::string RunInputs::describe_data() const {

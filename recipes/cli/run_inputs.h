@@ -16,6 +16,7 @@ class RunInputs {
   RunSettings all_settings() const;
 
   std::string describe_model() const;
+  std::string describe_adapters(const Module& model) const;
   std::string describe_data() const;
   // For a report: labels and texts, of which the last is the machine.
   std::vector<std::pair<std::string, std::string>> describe() const;

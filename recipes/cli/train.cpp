@@ -40,6 +40,8 @@ Command train_command() {
                        arguments->options.resume));
   flags.push_back(flag("--allow-changes", "resume although the data, the precision or the optimiser differs",
                        arguments->options.allow_changes));
+  flags.push_back(flag("--profile", "time each kernel beside its limit, and write profile.json",
+                       arguments->options.profile));
   flags.push_back(flag("--json", "print the summary as JSON", arguments->options.json));
   return {"train", "Train a language model",
           "mpirun -n 2 mantissa train --data input.txt --precision mxfp8 --out run", std::move(flags),

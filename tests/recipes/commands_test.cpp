@@ -83,6 +83,22 @@ TEST_F(Commands, EvalGivesPyTorchsLossOnAnyNumberOfRanks) {
   EXPECT_TRUE(run("mantissa eval --data window.bin").refused({"--model"}));
 }
 
+TEST_F(Commands, AProfileCountsEveryProductAndChangesNoBit) {
+  write("text.txt", sample_text(2000));
+  const std::string train =
+      "mantissa train --data text.txt --layers 1 --width 32 --context 16 --batch 2 --steps 3 --out ";
+  EXPECT_TRUE(mentions(run(train + "run --profile").out, {"attention backward", "GFLOP/s", "of its limit"}));
+  run(train + "plain");
+  EXPECT_EQ(metrics("run", "loss"), metrics("plain", "loss"));
+  double flops = 0;
+  const Json profile = read_json_object(at("run/profile.json"));
+  for (const Json& row : profile["kernels"]) {
+    if (row["kernel"].get<std::string>().starts_with("gemm"))
+      flops += row["flops_per_s"].get<double>() * row["ms"].get<double>() / 1000;
+  }
+  EXPECT_NEAR(flops, 6 * 32 * (12 * 32 * 32 + 256 * 32), 1);  // for each token and weight
+}
+
 TEST_F(Commands, DoctorShowsEveryRankAndWhyThereIsNoGpu) {
   const Json report = run(mpirun(2) + "mantissa doctor --json").json();
   EXPECT_EQ(report["device"], "cpu");
