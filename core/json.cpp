@@ -26,7 +26,9 @@ class StructureCheck final : public nlohmann::json_sax<Json> {
 
   bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
     const std::string_view reason = error.what();
-    fail("{} is not valid JSON in UTF-8:{:.200}", origin_, reason.substr(reason.find(']') + 1));
+    // The reason quotes the file, whose bytes may be no text.
+    fail("{} is not valid JSON in UTF-8:{:.200}", origin_,
+         Json::parse(to_text(reason.substr(reason.find(']') + 1))).get<std::string>());
   }
 
   bool null() override { return true; }

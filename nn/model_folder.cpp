@@ -80,6 +80,8 @@ ModelFolder::ModelFolder(const std::filesystem::path& path) : path_(path) {
           "{} is not a folder; a model is a folder with config.json and model.safetensors", path);
   require(exists(path / "config.json", absent) || !exists(path / "adapter_config.json", absent),
           "{} holds an adapter, not a model; name its base model, and give this folder to --adapter", path);
+  require(exists(path / "config.json", absent) || !exists(path / "model" / "config.json", absent),
+          "{} is a run's folder; its model is {}", path, path / "model");
   ParsedConfig parsed = read_config_json(path / "config.json");
   config_ = parsed.config;
   notes_ = std::move(parsed.notes);
@@ -89,7 +91,9 @@ ModelFolder::ModelFolder(const std::filesystem::path& path) : path_(path) {
   extras_.settings = std::move(parsed.other_settings);
   weights_ = std::make_shared<WeightFiles>(path);
   for (const char* name : kCompanionFiles) {
-    if (exists(path / name, absent)) extras_.files[name] = read_file(path / name, kMaxCompanionBytes);
+    // A link to nothing is an error, not a model without that file.
+    if (exists(symlink_status(path / name, absent)))
+      extras_.files[name] = read_file(path / name, kMaxCompanionBytes);
   }
   if (!has_tokenizer() &&
       (extras_.files.contains("tokenizer.model") || extras_.files.contains("vocab.json"))) {

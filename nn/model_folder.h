@@ -29,6 +29,7 @@ class ModelFolder {
  public:
   explicit ModelFolder(const std::filesystem::path& path);
 
+  const std::filesystem::path& path() const { return path_; }
   const TransformerConfig& config() const { return config_; }
   const FolderExtras& extras() const { return extras_; }
   bool has_tokenizer() const { return extras_.files.contains("tokenizer.json"); }

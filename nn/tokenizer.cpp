@@ -73,7 +73,8 @@ Tokenizer::Tokenizer(const std::filesystem::path& file) : tables_(std::make_shar
 
 Tokenizer Tokenizer::of_folder(const std::filesystem::path& folder) {
   std::error_code absent;
-  return exists(folder / "tokenizer.json", absent) ? Tokenizer(folder / "tokenizer.json") : Tokenizer();
+  return exists(symlink_status(folder / "tokenizer.json", absent)) ? Tokenizer(folder / "tokenizer.json")
+                                                                   : Tokenizer();
 }
 
 int64_t Tokenizer::size() const { return tables_ ? std::ssize(tables_->texts) : 256; }

@@ -128,7 +128,8 @@ void CompressOptions::validate() const {
   require(!formats.empty(), "no layer is left to compress");
   for (const auto& [layer, format] : formats) require_suitable(format, method);
   require(damping >= 0 && damping <= 10, "--damping must be from 0 to 10, not {}", damping);
-  require(smoothing >= 0 && smoothing <= 1, "--smoothing must be from 0 to 1, not {}", smoothing);
+  require(!smoothing || (*smoothing >= 0 && *smoothing <= 1), "--smoothing must be from 0 to 1, not {}",
+          smoothing.value_or(0));
   require(outliers >= 0, "--outliers must be 0 or more, not {}", outliers);
 }
 

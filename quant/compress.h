@@ -25,10 +25,10 @@ struct CompressOptions {
   Pruning pruning = Pruning::none;
   Batches calibration{};  // only the inputs are read
 
-  double damping = 0.01;         // GPTQ's and SparseGPT's, as a share of the inputs' mean square
-  bool activation_order = true;  // GPTQ rounds the channels with the largest inputs first
-  double smoothing = 0.5;        // SmoothQuant's α
-  int64_t outliers = 128;        // Atom's INT8 channels; at most a quarter of a layer's
+  double damping = 0.01;              // GPTQ's and SparseGPT's, as a share of the inputs' mean square
+  bool activation_order = true;       // GPTQ rounds the channels with the largest inputs first
+  std::optional<double> smoothing{};  // SmoothQuant's α; by default each layer's best, or none
+  int64_t outliers = 128;             // Atom's INT8 channels; at most a quarter of a layer's
 
   Device device = Device::cpu;
   Progress progress{};

@@ -113,8 +113,9 @@ void LayerCompression::smooth(const InputSource& source, int64_t first_to_clip) 
     report_.fallbacks.push_back(fmt::format("{}smoothed by only {}, fewer than its input channels",
                                             awq ? "not clipped, and " : "",
                                             counted(inputs_.tokens, "token")));
-  const std::vector<float> scales = awq ? awq_scales(weights_, inputs_, source, format_.weights)
-                                        : smoothquant_scales(weights_, inputs_, source, options_.smoothing);
+  const std::vector<float> scales =
+      awq ? awq_scales(weights_, inputs_, source, format_.weights)
+          : smoothquant_scales(weights_, inputs_, source, format_, options_.smoothing);
   if (!source.divide_by(scales))
     packed_.input_gains = Tensor::from_floats({std::ssize(scales)}, reciprocals(scales));
   inputs_.divide_by(scales);

@@ -18,6 +18,28 @@ Tensor rounded(const Tensor& weights, const QuantSpec& format) {
   return kernels::dequantize(kernels::quantize(weights, format));
 }
 
+// At the output, with errors taken as independent. The inputs' are even over one step, which follows from the
+// largest input, or for a scale per token from a typical token's largest.
+double expected_error(const Tensor& weights, const InputStatistics& inputs, const LayerFormat& format,
+                      const std::vector<float>& scales) {
+  const Tensor scaled = times_columns(weights, scales),
+               errors = difference(scaled, rounded(scaled, format.weights));
+  const std::vector<float> weight_squares = column_dots(scaled, scaled),
+                           error_squares = column_dots(errors, errors);
+  const QuantSpec& input = format.inputs.value();
+  double of_weights = 0, largest = 0, gain = 0;
+  for (size_t channel = 0; channel < scales.size(); ++channel) {
+    const double amax = inputs.amax[channel],
+                 typical = std::min(amax, 3.0 * std::sqrt(inputs.mean_square[channel]));
+    of_weights += error_squares[channel] * inputs.mean_square[channel] / std::pow(scales[channel], 2);
+    largest = std::max(largest, (input.block_scale == BlockScale::none ? amax : typical) / scales[channel]);
+    gain += weight_squares[channel];
+  }
+  // A float's error is a share of its value, which no scale changes.
+  if (input.element.kind == ElementFormat::Kind::minifloat) return of_weights;
+  return of_weights + gain * std::pow(largest / std::exp2(input.element.bits - 1), 2) / 12;
+}
+
 // `reach` has an entry for each block, by columns of blocks and then by rows.
 Tensor clamped(const Tensor& weights, int64_t group, const std::vector<float>& reach) {
   const Tensor out = weights.to(Device::cpu).clone();
@@ -85,17 +107,30 @@ bool InputSource::divide_by(const std::vector<float>& scales) const {
 }
 
 std::vector<float> smoothquant_scales(const Tensor& weights, const InputStatistics& inputs,
-                                      const InputSource& source, double alpha) {
-  constexpr double kFloor = 1e-5;
+                                      const InputSource& source, const LayerFormat& format,
+                                      std::optional<double> alpha) {
+  const std::vector<float> input_maxima = source.tied(inputs.amax);
   const std::vector<float> weight_maxima = source.tied(row_maxima(kernels::transpose(weights, 0, 1)));
-  std::vector<float> scales = source.tied(inputs.amax);
-  std::ranges::transform(scales, weight_maxima, scales.begin(), [&](double input, double weight) {
-    // A channel that calibration never saw at work may still be used later.
-    if (input < kFloor) return 1.0F;
-    return static_cast<float>(
-        std::max(std::pow(input, alpha) / std::pow(std::max(weight, kFloor), 1 - alpha), kFloor));
-  });
-  return scales;
+  const auto scales_for = [&](double power) {
+    constexpr double kFloor = 1e-5;
+    std::vector<float> scales(input_maxima.size());
+    std::ranges::transform(input_maxima, weight_maxima, scales.begin(), [&](double input, double weight) {
+      // A channel that calibration never saw at work may still be used later.
+      if (input < kFloor) return 1.0F;
+      return static_cast<float>(
+          std::max(std::pow(input, power) / std::pow(std::max(weight, kFloor), 1 - power), kFloor));
+    });
+    return scales;
+  };
+  if (alpha) return scales_for(*alpha);
+  std::vector<float> best(input_maxima.size(), 1);
+  double least = expected_error(weights, inputs, format, best);
+  for (int tenths = 1; tenths <= 10; ++tenths) {
+    const std::vector<float> scales = scales_for(tenths / 10.0);
+    if (const double error = expected_error(weights, inputs, format, scales); error < least)
+      std::tie(least, best) = std::tie(error, scales);
+  }
+  return best;
 }
 
 std::vector<float> awq_scales(const Tensor& weights, const InputStatistics& inputs, const InputSource& source,

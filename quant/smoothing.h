@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "nn/layer_formats.h"
 #include "nn/transformer.h"
 #include "quant/input_statistics.h"
 
@@ -29,9 +30,11 @@ class InputSource {
   int64_t head_size_ = 1, sharing_heads_ = 1;
 };
 
-// SmoothQuant's: the inputs' amax^α over the weights' amax^(1−α).
+// SmoothQuant's: the inputs' amax^α over the weights' amax^(1−α). Without an α, they are those with the least
+// expected error, which may be all ones: where the weights have outliers of their own, smoothing does harm.
 std::vector<float> smoothquant_scales(const Tensor& weights, const InputStatistics& inputs,
-                                      const InputSource& source, double alpha);
+                                      const InputSource& source, const LayerFormat& format,
+                                      std::optional<double> alpha);
 // AWQ's: the power of the inputs' mean magnitude that gives the least output error after rounding to
 // `format`.
 std::vector<float> awq_scales(const Tensor& weights, const InputStatistics& inputs, const InputSource& source,

@@ -4,6 +4,7 @@
 #include "core/check.h"
 #include "core/device_runtime.h"
 #include "core/json.h"
+#include "core/text.h"
 #include "nn/kv_cache.h"
 #include "parallel/engine.h"
 #include "recipes/cli/command.h"
@@ -61,6 +62,9 @@ Result measure(const Arguments& arguments, const World& world) {
     status.note(
         "these are the unrounded weights of a QAT run; `mantissa quantize` makes the model that "
         "it trained");
+
+  if (lower_case(arguments.kv_cache).starts_with("kivi") && context <= 128)
+    status.note("KIVI keeps up to 64 of the newest tokens in FP16, which is much of so short a --context");
 
   Result result;
   result.evaluation = engine.evaluate(status.with_progress(batches), [&](const Batch& batch) {

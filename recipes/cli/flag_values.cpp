@@ -42,7 +42,7 @@ void prepare_out_file(const std::filesystem::path& out, const std::filesystem::p
                       const std::vector<std::string>& data) {
   require(!out.empty(), "name the file to write with --out");
   std::error_code absent;
-  require(!is_directory(out, absent), "--out {} is a folder; name a file", out);
+  require(out.has_filename() && !is_directory(out, absent), "--out {} is a folder; name a file", out);
   std::vector<std::filesystem::path> inputs = entries_of(model);
   std::erase_if(inputs, [](const std::filesystem::path& file) {
     return file.extension() == ".gguf" ||

@@ -34,8 +34,6 @@ QuantSpec in_groups(QuantSpec spec, int64_t size) {
 QuantSpec changed_weights(QuantSpec spec, const FormatFlags& flags) {
   if (!spec.element.packed()) return spec;
   if (flags.group_size && has_free_scales(spec)) spec = in_groups(spec, *flags.group_size);
-  require(!flags.group_size || spec.block.columns == *flags.group_size,
-          "{} has its own blocks, so leave out --group-size", describe(spec));
   if (!flags.scale_rule.empty() && spec.block_scale == BlockScale::e8m0)
     spec.scale_rule = scale_rule_named(flags.scale_rule);
   if (flags.asymmetric) {

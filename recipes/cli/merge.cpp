@@ -1,15 +1,20 @@
 #include "core/check.h"
+#include "core/json.h"
 #include "recipes/cli/command.h"
 #include "recipes/cli/model_files.h"
+#include "recipes/cli/train_config.h"
 
 namespace mantissa::cli {
 namespace {
 
 struct Arguments {
   std::string model, adapter, dtype, out;
+  bool json = false;
+  TrainConfig hardware;
 };
 
 void merge(const Arguments& arguments, const World& world) {
+  const Device device = choose_hardware(world, arguments.hardware);
   if (!world.is_first()) return;
   Status status(world);
   const ModelFolder folder = open_model(arguments.model, status);
@@ -18,8 +23,10 @@ void merge(const Arguments& arguments, const World& world) {
   const DType dtype = dtype_to_save(arguments.dtype, folder);
   Transformer model(folder.config());
   load_frozen(folder, arguments.adapter, model);
-  model.initialize();
+  model.initialize(1, device);
   save_new_model(model, arguments.out, {.dtype = dtype, .extras = folder.extras(), .unpack = true});
+  if (arguments.json)
+    return fmt::print("{}\n", to_text({{"bytes", ModelFolder(arguments.out).weight_bytes()}}));
   fmt::print("model saved in {}\n", arguments.out);
 }
 
@@ -33,7 +40,9 @@ Command merge_command() {
           {flag("--model", "DIR", "the base model, quantised or not", arguments->model),
            flag("--adapter", "DIR", "an adapter, as PEFT saves them", arguments->adapter),
            flag("--dtype", "NAME", "fp32, bf16 or fp16 (default: the base's)", arguments->dtype),
-           flag("--out", "DIR", "a new folder", arguments->out)},
+           flag("--out", "DIR", "a new folder", arguments->out),
+           flag("--json", "print the size as JSON", arguments->json),
+           config_flag("device", arguments->hardware), config_flag("threads", arguments->hardware)},
           [arguments](const World& world) { merge(*arguments, world); }};
 }
 

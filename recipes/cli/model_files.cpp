@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "autograd/pass.h"
 #include "core/check.h"
 #include "core/files.h"
 #include "core/named_table.h"
@@ -34,8 +35,22 @@ void say_unknown_bytes(int64_t count, Status& status) {
 
 void load_frozen(const ModelFolder& folder, const std::string& adapter, Transformer& model) {
   folder.load_into(model);
-  if (!adapter.empty()) load_adapter(model, adapter);
   model.freeze();
+  if (adapter.empty()) return;
+  const std::filesystem::path path = adapter;
+  std::error_code absent;
+  require(!exists(path / "adapter" / "adapter_config.json", absent),
+          "{} is a run's folder; its adapter is {}", path, path / "adapter");
+  require(
+      !equivalent(path / ".." / "model", folder.path(), absent) ||
+          !exists(path / ".." / "summary.json", absent),
+      "{} has that adapter merged into it already; leave out --adapter, or name the run's --init as --model",
+      folder.path());
+  try {
+    load_adapter(model, path);
+  } catch (const Error& error) {
+    fail("--adapter {} cannot be applied to {}: {}", path, folder.path(), error.what());
+  }
 }
 
 DType dtype_to_save(const std::string& name, const ModelFolder& folder) {
@@ -53,6 +68,9 @@ void require_free_folder(const std::filesystem::path& out) {
 
 void save_new_model(Transformer& model, const std::filesystem::path& out, const SaveOptions& options) {
   require_free_folder(out);
+  for (const Parameter* parameter : model.parameters())
+    require(parameter->is_packed() || all_finite(parameter->value()), "{} has non-finite values",
+            parameter->name());
   for (const std::filesystem::path& draft : entries_of(out)) remove_path(draft);
   std::error_code ignored;
   const bool existed = exists(out, ignored);

@@ -30,7 +30,7 @@ CompressOptions options_of(const Arguments& arguments, const ModelFolder& folder
   options.method = method_named(arguments.method);
   options.pruning = pruning_named(arguments.sparse);
   options.damping = arguments.damping.value_or(options.damping);
-  options.smoothing = arguments.smoothing.value_or(options.smoothing);
+  options.smoothing = arguments.smoothing;
   options.outliers = arguments.outliers.value_or(options.outliers);
   options.activation_order = !arguments.in_order;
   options.formats = arguments.formats.resolve(folder, model, options);
@@ -187,7 +187,7 @@ Command quantize_command() {
       flag("--no-activation-order", "gptq takes the channels as they come, not the busiest first",
            arguments->in_order),
       flag("--smoothing", "ALPHA",
-           "how much of the activations' range smoothquant moves to the weights (default: 0.5)",
+           "how much of the activations' range smoothquant moves to the weights (default: each layer's best)",
            arguments->smoothing),
       flag("--outliers", "N", "atom's INT8 channels, up to a quarter of a layer's (default: 128)",
            arguments->outliers),

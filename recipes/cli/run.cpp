@@ -162,7 +162,8 @@ class Run {
                               describe_bytes(static_cast<double>(summary.peak_bytes_per_rank))));
     }
     fmt::print("validation loss {:.4f}\nmodel saved in {}\n", validation.loss, model_path);
-    if (plan_.lora) fmt::print("adapter saved in {}\n", RunFolder::adapter_in(folder_));
+    if (plan_.lora)
+      fmt::print("adapter saved in {}; that model has it merged already\n", RunFolder::adapter_in(folder_));
   }
 
   // Neither its time nor its memory counts as the run's.

@@ -45,11 +45,7 @@ Layout layout_of(const TrainConfig& config) {
 }
 
 std::optional<LoraOptions> lora_of(const TrainConfig& config, const Precision& precision) {
-  if (!config.has_lora() && !config.qlora()) {
-    require(!config.has_lora_alpha() && config.lora_layers().empty(),
-            "--lora-alpha and --lora-layers need --lora RANK or --qlora");
-    return {};
-  }
+  if (!config.has_lora() && !config.qlora()) return {};
   require(!precision.is_qat(),
           "--precision {} trains the weights that LoRA freezes; leave one out, or try --qlora",
           precision.name);

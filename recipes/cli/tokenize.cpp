@@ -13,7 +13,7 @@ namespace {
 struct Arguments {
   std::string model;
   std::vector<std::string> data;
-  std::string out;
+  std::string out, device;
   std::optional<int64_t> threads;
   bool json = false;
 };
@@ -47,15 +47,17 @@ void tokenize(const Arguments& arguments, const World& world) {
 
 Command tokenize_command() {
   const auto arguments = std::make_shared<Arguments>();
-  return {"tokenize",
-          "Turn text into a token file with a model's tokenizer",
-          "mantissa tokenize --model gpt2 --data input.txt --out input.bin",
-          {flag("--model", "DIR", "a folder with a tokenizer.json", arguments->model),
-           flag("--data", "PATH...", "text, plain or gzip", arguments->data),
-           flag("--out", "FILE.bin", "the token file, in llm.c's layout", arguments->out),
-           flag("--threads", "N", "has no effect: tokenising takes one", arguments->threads),
-           flag("--json", "print the counts as JSON", arguments->json)},
-          [arguments](const World& world) { tokenize(*arguments, world); }};
+  return {
+      "tokenize",
+      "Turn text into a token file with a model's tokenizer",
+      "mantissa tokenize --model gpt2 --data input.txt --out input.bin",
+      {flag("--model", "DIR", "a folder with a tokenizer.json", arguments->model),
+       flag("--data", "PATH...", "text, plain or gzip", arguments->data),
+       flag("--out", "FILE.bin", "the token file, in llm.c's layout", arguments->out),
+       flag("--device", "NAME", "has no effect: tokenising takes one thread of the CPU", arguments->device),
+       flag("--threads", "N", "nor has this", arguments->threads),
+       flag("--json", "print the counts as JSON", arguments->json)},
+      [arguments](const World& world) { tokenize(*arguments, world); }};
 }
 
 }  // namespace mantissa::cli

@@ -124,7 +124,7 @@ INSTANTIATE_TEST_SUITE_P(Every, Preset, testing::ValuesIn(Precision::presets()),
 
 TEST_P(Preset, RoundsTheOperandsOfAllThreeGemms) {
   const Precision precision(GetParam());
-  const int64_t outputs = on_cuda() || precision.name != "mxfp4-mxfp6" ? 168 : 896;  // the reference is slow
+  const int64_t outputs = on_cuda() ? 168 : 896;  // the emulator is slow
   PlannedLayer planned(precision, 712, outputs);
   for (const int64_t rows : {1, 7, 33}) {
     SCOPED_TRACE(rows);

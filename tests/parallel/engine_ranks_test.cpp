@@ -82,6 +82,20 @@ TEST(Ranks, HoldTheSameWeightsInEveryPreset) {
   }
 }
 
+TEST(Ranks, SumSmallGradientsInFp32) {
+  const World world;
+  Linear layer(nullptr, "layer", 1, 1, {.bias = false});
+  Engine engine(
+      world, layer,
+      {.precision = Precision("bf16"), .optimizer = {.clip = 0}, .micro_batch = on_cuda() ? 16 : 1});
+  const Tensor inputs = (Var(Tensor::zeros({257, 1})) + 0x1p-9F).value();
+  inputs.floats()[0] = 1;
+  // A loss of 257 times the mean, so that each sample's gradient is its input.
+  const StepReport report =
+      engine.step({inputs}, [&](const Batch& batch) { return mean(layer(batch.inputs)) * 257; });
+  EXPECT_NEAR(report.grad_norm(), 1.5, 1e-5);
+}
+
 TEST(Ranks, AgreeOnDelayedScales) {
   const World world;
   Linear layer(nullptr, "layer", 1, 1, {.bias = false});

@@ -99,6 +99,25 @@ TEST_F(Compression, SmoothingRescuesOneScaleForAllActivations) {
   }
 }
 
+TEST_F(Compression, FixedSmoothingDividesTheNormAsThePaperSays) {
+  const auto model = with_outliers(kTinyLlama);
+  Block& block = model->blocks[0];
+  const Batch batch = learnable_batch(6, 1);
+  const Matrix x = Matrix::of(block.attention_norm(model->token_embedding(batch.inputs.to(device()))).value())
+                       .transposed();
+  const Matrix w = Matrix::of(block.qkv.weight.value()).transposed();
+  const auto amax = [](const Matrix& m) {
+    return largest_magnitude({m.values.begin(), m.values.begin() + m.columns});
+  };
+  compress(*model, {.formats = {{"blocks.0.qkv", format_of("int8", "int8")}},
+                    .method = Method::smoothquant,
+                    .calibration = {1, [&](int64_t /*index*/) { return batch; }},
+                    .smoothing = 0.75,
+                    .device = device()});
+  EXPECT_NEAR(doubles(block.attention_norm.weight.value())[0],
+              0.5 / std::pow(amax(x), 0.75) * std::pow(amax(w), 0.25), 1e-5);
+}
+
 TEST_F(Compression, AtomKeepsItsOutliersInEightBits) {
   const LayerFormat w4a4 = format_of("int4", "int4");
   const double rounded = error_of(kTinyLlama, w4a4, {});

@@ -28,6 +28,19 @@ TEST_F(Qat, TheExportHasTheLossThatTrainingValidated) {
   }
 }
 
+TEST_F(Qat, TrainingAndTheExportBreakExactTiesAlike) {
+  std::vector<float> ties(size_t{96} * 32);
+  for (size_t i = 0; i < ties.size(); ++i) ties[i] = (static_cast<float>(i * 5 % 16) - 7.5F) / 64;
+  const Precision precision("qat-int4");
+  TinyTraining run(kTinyGpt2, {.precision = precision});
+  Parameter& weight = run.model.blocks[0].qkv.weight;
+  weight.assign(copy_of(Tensor::from_floats({96, 32}, ties)));
+  const double validated = run.engine.evaluate(learnable_batch(2, 1), run.loss).loss;
+  compress(run.model, {.formats = qat_formats(run.model, precision), .device = device()});
+  EXPECT_TRUE(close(weight.value().flat().slice(0, 4), {-8.0 / 64, -2.0 / 64, 2.0 / 64, 7.0 / 64}, 0));
+  EXPECT_NEAR(loss_of(run.model, learnable_batch(2, 1)), validated, 1e-6);
+}
+
 TEST_F(Qat, BeforeItsStartARunIsThatOfBf16) {
   Precision late("qat-int4");
   late.qat_start = 3;

@@ -73,6 +73,7 @@ TEST_F(Deployment, GeneratePrintsThePromptAndItsContinuationOnly) {
   EXPECT_TRUE(run(generate + "--prompt 12345678901234567").refused({"17 tokens", "16"}));
   EXPECT_TRUE(run(generate + "--top-p 0").refused({"--top-p"}));
   EXPECT_TRUE(run(generate + "--kv-cache int3").refused({"int3", "kivi2"}));
+  EXPECT_TRUE(run("ln -sf gone base/model/tokenizer.json; " + generate).refused({"tokenizer.json"}));
 }
 
 TEST_F(Deployment, AShardedQatRunExportsWithItsValidationLoss) {
@@ -99,6 +100,9 @@ TEST_F(Deployment, QloraResumesAndItsAdapterMerges) {
   run("mantissa merge --model base/model --adapter run/adapter --out merged");
   EXPECT_NEAR(loss("merged"), loss("base/model --adapter run/adapter"), 1e-5);
 
+  EXPECT_TRUE(run("mantissa generate --model run/model --adapter run/adapter").refused({"merged"}));
+  EXPECT_TRUE(run("mantissa generate --model run").refused({"run/model"}));
+
   tune(qlora + "--out broken --steps 3").json();
   EXPECT_TRUE(tune("--lora 4 --precision fp32 --out broken --resume").refused({"--qlora"}));
   EXPECT_EQ(tune(qlora + "--out broken --resume").json()["val_loss"], validated);
@@ -115,7 +119,7 @@ TEST_F(Deployment, WhatDoesNotGoTogetherIsRefusedWithWhatWould) {
            {"--format fp8 --activation-scale static", {"--data"}},
            {"--format int4 --method smoothquant --data text.txt", {"int8", "gptq"}},
            {"--format nf4 --method atom --data text.txt", {"--format int4"}},
-           {"--format mxfp4 --group-size 128", {"--group-size"}},
+
            {"--format fp8 --asymmetric", {"int4"}},
            {"--format int4 --exclude 'block.*'", {"block.*"}},
            {"--format int4 --out base/model/", {"not empty"}}}) {

@@ -1,0 +1,47 @@
+// Some file systems first report a full disk at fsync or close. This program's own versions of those take the
+// place of the C library's.
+
+#include <dlfcn.h>
+
+#include <cerrno>
+
+#include "core/files.h"
+#include "tests/support/workspace.h"
+
+namespace {
+
+thread_local std::string_view failing_call;
+
+int call_or_fail(const char* name, int descriptor) {
+  const int result = reinterpret_cast<int (*)(int)>(dlsym(RTLD_NEXT, name))(descriptor);
+  if (failing_call != name) return result;
+  errno = ENOSPC;
+  return -1;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" int fsync(int descriptor) { return call_or_fail("fsync", descriptor); }
+extern "C" int close(int descriptor) { return call_or_fail("close", descriptor); }
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+namespace mantissa::test {
+namespace {
+
+using FullDisk = Workspace;
+
+TEST_F(FullDisk, AtFsyncOrCloseLeavesTheOldFile) {
+  write("file", "old");
+  for (const char* call : {"fsync", "close"}) {
+    failing_call = call;
+    const auto outcome = fails_with({"file", "No space"}, [&] { write_file(at("file"), "new"); });
+    failing_call = {};
+    EXPECT_TRUE(outcome) << call;
+    EXPECT_EQ(read_text(at("file")), "old");
+    EXPECT_EQ(entries_of(at("")).size(), 1);
+  }
+}
+
+}  // namespace
+}  // namespace mantissa::test
