@@ -40,6 +40,14 @@ double expected_error(const Tensor& weights, const InputStatistics& inputs, cons
   return of_weights + gain * std::pow(largest / std::exp2(input.element.bits - 1), 2) / 12;
 }
 
+// A channel that calibration saw only at rest may still fire later, and would then set everyone's scale.
+std::vector<float> at_least_the_median(std::vector<float> maxima) {
+  std::vector<float> sorted = maxima;
+  std::ranges::sort(sorted);
+  for (float& maximum : maxima) maximum = std::max(maximum, sorted[sorted.size() / 2]);
+  return maxima;
+}
+
 // `reach` has an entry for each block, by columns of blocks and then by rows.
 Tensor clamped(const Tensor& weights, int64_t group, const std::vector<float>& reach) {
   const Tensor out = weights.to(Device::cpu).clone();
@@ -109,13 +117,12 @@ bool InputSource::divide_by(const std::vector<float>& scales) const {
 std::vector<float> smoothquant_scales(const Tensor& weights, const InputStatistics& inputs,
                                       const InputSource& source, const LayerFormat& format,
                                       std::optional<double> alpha) {
-  const std::vector<float> input_maxima = source.tied(inputs.amax);
+  const std::vector<float> input_maxima = source.tied(at_least_the_median(inputs.amax));
   const std::vector<float> weight_maxima = source.tied(row_maxima(kernels::transpose(weights, 0, 1)));
   const auto scales_for = [&](double power) {
     constexpr double kFloor = 1e-5;
     std::vector<float> scales(input_maxima.size());
     std::ranges::transform(input_maxima, weight_maxima, scales.begin(), [&](double input, double weight) {
-      // A channel that calibration never saw at work may still be used later.
       if (input < kFloor) return 1.0F;
       return static_cast<float>(
           std::max(std::pow(input, power) / std::pow(std::max(weight, kFloor), 1 - power), kFloor));
@@ -125,7 +132,10 @@ std::vector<float> smoothquant_scales(const Tensor& weights, const InputStatisti
   if (alpha) return scales_for(*alpha);
   std::vector<float> best(input_maxima.size(), 1);
   double least = expected_error(weights, inputs, format, best);
-  for (int tenths = 1; tenths <= 10; ++tenths) {
+  // Near 1 every channel reaches the top of a static scale, and so clips on any text that goes a little
+  // further.
+  const int most_tenths = format.inputs.value().tensor_scale == TensorScale::delayed ? 7 : 10;
+  for (int tenths = 1; tenths <= most_tenths; ++tenths) {
     const std::vector<float> scales = scales_for(tenths / 10.0);
     if (const double error = expected_error(weights, inputs, format, scales); error < least)
       std::tie(least, best) = std::tie(error, scales);

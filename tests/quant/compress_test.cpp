@@ -118,6 +118,21 @@ TEST_F(Compression, FixedSmoothingDividesTheNormAsThePaperSays) {
               0.5 / std::pow(amax(x), 0.75) * std::pow(amax(w), 0.25), 1e-5);
 }
 
+TEST_F(Compression, SmoothingDoesNotAmplifyAChannelThatCalibrationSawAtRest) {
+  const auto model = with_outliers(kTinyLlama);
+  Parameter& gains = model->blocks[0].attention_norm.weight;
+  std::vector<float> before(kTinyLlama.width, 1);
+  before[5] = 1e-3F;
+  gains.assign(copy_of(Tensor::from_floats({kTinyLlama.width}, before)));
+  compress(*model, {.formats = {{"blocks.0.qkv", format_of("int8", "int8")}},
+                    .method = Method::smoothquant,
+                    .calibration = {1, [](int64_t /*index*/) { return learnable_batch(6, 1); }},
+                    .smoothing = 1,
+                    .device = device()});
+  const Doubles after = doubles(gains.value());
+  EXPECT_LT(after[5], 2e-3 * largest_magnitude(after));
+}
+
 TEST_F(Compression, AtomKeepsItsOutliersInEightBits) {
   const LayerFormat w4a4 = format_of("int4", "int4");
   const double rounded = error_of(kTinyLlama, w4a4, {});
