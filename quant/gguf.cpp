@@ -1,6 +1,7 @@
 #include "quant/gguf.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "autograd/packed_weight.h"
@@ -49,6 +50,7 @@ class Export {
     metadata.add("general.quantization_version", int64_t{2});
     report_.notes = gguf::add_tokenizer(folder_, metadata);
     load();
+    guess_head_importance();
     if (options_.calibration.count > 0) measure_importance();
 
     std::vector<gguf::TensorEntry> entries;
@@ -79,6 +81,23 @@ class Export {
     model_.initialize(1, options_.device);
   }
 
+  void set_importance(const Parameter& weight, std::vector<float> mean_squares) {
+    const float mean =
+        std::reduce(mean_squares.begin(), mean_squares.end()) / static_cast<float>(mean_squares.size());
+    if (!std::isnormal(mean)) return;
+    // A channel that seems idle still counts a little.
+    for (float& value : mean_squares) value = value / mean + 1e-3F;
+    importance_[&weight] = std::move(mean_squares);
+  }
+
+  // The last norm's gains show, without any data, which of the head's inputs are large.
+  void guess_head_importance() {
+    const Tensor gains = model_.final_norm->weight.value().to(Device::cpu);
+    std::vector<float> squares(gains.elements());
+    std::ranges::transform(gains.floats(), squares.begin(), [](float gain) { return gain * gain; });
+    set_importance(model_.head ? model_.head->weight : model_.token_embedding.weight, squares);
+  }
+
   void measure_importance() {
     if (describe(mix_.main).part_values == 0 || mix_.main == Type::q8_0 || mix_.main == Type::mxfp4) {
       report_.notes.push_back(fmt::format("{} has nothing to fit, so --data is not used", mix_.name));
@@ -96,10 +115,7 @@ class Export {
       });
       for (size_t index = 0; index < inputs.size(); ++index) {
         if (!inputs[index].is_usable()) continue;
-        // A channel that this text left idle still counts a little.
-        std::vector<float>& own = importance_[&block.linears()[index]->weight] = inputs[index].mean_square;
-        const float mean = std::reduce(own.begin(), own.end()) / static_cast<float>(own.size());
-        for (float& value : own) value = value / mean + 1e-3F;
+        set_importance(block.linears()[index]->weight, inputs[index].mean_square);
       }
       calibration.pass_through(block);
       ++done;
