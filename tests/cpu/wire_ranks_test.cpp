@@ -38,5 +38,20 @@ TEST(RanksOnTheWire, SendWhatThePlanSays) {
   }
 }
 
+TEST(RanksOnTheWire, GatherMoreElementsThanAnIntCounts) {
+  const World world;
+  if (world.size() > 2) return;  // once is enough for two gigabytes
+  const Communicator& ranks = world;
+  const Tensor bytes = Tensor::empty({(int64_t{1} << 31) + 512}, DType::u8);
+  const int64_t half = bytes.elements() / 2;
+  const std::array places{int64_t{0}, half / 3, half - 1};
+  for (const int64_t place : places) bytes.data<uint8_t>()[ranks.rank() * half + place] = 7 + ranks.rank();
+  ranks.gather_slices(bytes);
+  for (const int64_t place : places) {
+    EXPECT_EQ(bytes.data<uint8_t>()[place], 7);
+    EXPECT_EQ(bytes.data<uint8_t>()[half + place], 8);
+  }
+}
+
 }  // namespace
 }  // namespace mantissa::test
