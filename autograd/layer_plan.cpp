@@ -137,14 +137,10 @@ kernels::Reading LayerPlan::reading_of(const Operand& operand, const Shape& shap
 
 Tensor LayerPlan::rotated(const Tensor& x, const Operand& operand, int axis) const {
   if (operand.rotation.size == 1) return x;
-  const Pass& pass = current_pass();
-  const uint64_t signs =
-      operand.rotation.fresh_signs
-          ? RandomStream::named(
-                pass.seed, fmt::format("{}/{}", weight_.name(), kGemmNames[operand.index / 2]), pass.step)
-                .bits64(0)
-          : kFixedSigns;
-  return kernels::hadamard(x, axis, {operand.rotation.size, signs});
+  if (!operand.rotation.fresh_signs) return kernels::hadamard(x, axis, {operand.rotation.size, kFixedSigns});
+  const Noise signs =
+      current_pass().noise(fmt::format("{}/{}", weight_.name(), kGemmNames[operand.index / 2]));
+  return kernels::hadamard(x, axis, {operand.rotation.size, signs.stream.bits64(0), signs});
 }
 
 kernels::Orientations LayerPlan::quantize(const kernels::Activated& x, const Uses& uses,

@@ -8,8 +8,9 @@
 namespace mantissa {
 
 Noise Pass::noise_for(const Shape& shape, std::string_view name) const {
-  const int64_t per_sample = shape.elements() / samples;
-  return {RandomStream::named(seed, name, step), first_sample * per_sample};
+  Noise draws = noise(name);
+  draws.first = first_sample * (shape.elements() / samples);
+  return draws;
 }
 
 void Pass::inspect(const Tensor& tensor, std::string_view relation, const Op& op) const {

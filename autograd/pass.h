@@ -18,6 +18,7 @@ struct Op;
 struct Pass {
   uint64_t seed = 1;
   int64_t step = 0;
+  const uint64_t* step_on_device = nullptr;  // the same number, if the pass may be recorded
   // The part of the global batch that this pass holds.
   int64_t first_sample = 0;
   int64_t samples = 1;
@@ -37,6 +38,9 @@ struct Pass {
   // gradient.
   std::function<void(const Parameter&)> gradient_is_complete{};
 
+  Noise noise(std::string_view name) const {
+    return {RandomStream::named(seed, name, step), 0, step_on_device};
+  }
   // The draws of a tensor whose leading axis is the samples, by its place in the global batch.
   Noise noise_for(const Shape& shape, std::string_view name) const;
   void inspect(const Tensor& tensor, std::string_view relation, const Op& op) const;

@@ -74,6 +74,7 @@ PrecisionPlan::PrecisionPlan(Precision precision, const std::vector<Parameter*>&
     if (weight->shape().rank() != 2) continue;
     if (!layer_name(*weight).empty()) --before_tail;
     for (Phase& phase : phases_[weight] = phases_of(*weight, before_tail < 0)) {
+      changes_.insert(phase.from_step);
       const size_t earlier = delayed.size();
       phase.layer =
           std::make_shared<LayerPlan>(*weight, phase.recipe, precision_.compute, &scales_, &delayed);

@@ -19,6 +19,8 @@ class PrecisionPlan : Pinned {
 
   // Puts the recipes of that step in force; at first they are those of step 1.
   void enter_step(int64_t step) { step_ = step; }
+  // The step since which the recipes in force have been so.
+  int64_t last_change() const { return *std::prev(changes_.upper_bound(step_)); }
   // Whether this is the first step of some delayed scale, which so has no history.
   bool starts_delayed_scales() const;
 
@@ -48,7 +50,7 @@ class PrecisionPlan : Pinned {
   ScaleTable scales_;
   std::vector<const Parameter*> linear_weights_;
   std::unordered_map<const Parameter*, std::vector<Phase>> phases_;
-  std::set<int64_t> starts_of_delayed_scales_;
+  std::set<int64_t> changes_{1}, starts_of_delayed_scales_;
   int64_t step_ = 1;
 };
 

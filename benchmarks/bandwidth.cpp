@@ -135,7 +135,7 @@ void add_loss(const Table& table) {
 void add_optimizer(const Table& table) {
   const Shape shape{table.rows() * 4096};
   const Tensor state = Tensor::empty({sizeof(kernels::StepState)}, DType::u8);
-  *state.data<kernels::StepState>() = {.gradient_factor = 1};
+  *state.data<kernels::StepState>() = {.gradient_factor = 1, .inputs = {.lr = 1e-3}};
   const kernels::AdamWBuffers buffers{table.random(shape),
                                       table.random(shape),
                                       table.zeros(shape),
@@ -146,7 +146,7 @@ void add_optimizer(const Table& table) {
             [&] { kernels::sum_of_squares(buffers.gradients); });
   table.add("AdamW with the BF16 copy", times(30, buffers.masters),
             [&, on_device = state.to(buffers.masters.device())] {
-              kernels::adamw(buffers, {1e-3, 0.9, 0.99, 1e-8, 0.1}, on_device);
+              kernels::adamw(buffers, {0.9, 0.99, 1e-8, 0.1}, on_device);
             });
 }
 

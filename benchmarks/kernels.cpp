@@ -112,7 +112,7 @@ void add_adamw() {
   constexpr int64_t kWeights = 1 << 23;
   add("adamw", "values", kWeights, [] {
     const Tensor state = Tensor::empty({sizeof(kernels::StepState)}, DType::u8);
-    *state.data<kernels::StepState>() = {.gradient_factor = 1};
+    *state.data<kernels::StepState>() = {.gradient_factor = 1, .inputs = {.lr = 1e-3}};
     const kernels::AdamWBuffers buffers{
         random({kWeights}),
         random({kWeights}),
@@ -120,7 +120,7 @@ void add_adamw() {
         Tensor::zeros({kWeights}),
         {},
         Tensor::zeros({kWeights / kernels::AdamWBuffers::kGranule}, DType::u8)};
-    return [=] { kernels::adamw(buffers, {1e-3, 0.9, 0.99, 1e-8, 0.1}, state); };
+    return [=] { kernels::adamw(buffers, {0.9, 0.99, 1e-8, 0.1}, state); };
   });
 }
 
@@ -139,8 +139,9 @@ int main(int argc, char** argv) try {
     for (const char* format : {"fp32", "bf16", "mxfp6-e3m2"}) {
       add_gemms(size, format, "own_fp32", cpu::GemmRoute::own_fp32);
       add_gemms(size, format, "onednn_fp32", cpu::GemmRoute::onednn_fp32);
-      if (format != std::string_view("fp32") && cpu::bf16_instructions())
-        add_gemms(size, format, "onednn_bf16", cpu::GemmRoute::onednn_bf16);
+      if (format == std::string_view("fp32") || !cpu::bf16_instructions()) continue;
+      add_gemms(size, format, "own_bf16", cpu::GemmRoute::own_bf16);
+      add_gemms(size, format, "onednn_bf16", cpu::GemmRoute::onednn_bf16);
     }
     add_quantizers(size);
     add_layers(size);

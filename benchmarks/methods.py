@@ -5,6 +5,7 @@ QAT also fits the model to the text. So that it has no such advantage, the other
 
 import argparse
 import math
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -33,6 +34,7 @@ ROWS = [
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a MB or so of prose")
+    parser.add_argument("--only", default="", help="a regular expression for the rows to measure")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
@@ -59,7 +61,7 @@ def main() -> None:
         exact = mantissa("eval", "--model", base, *measuring)["loss"]
         print("| How | Bits | Perplexity | Loss over FP32's |\n|---|---|---|---|")
         print(f"| FP32 | 32 | {math.exp(exact):.2f} | |", flush=True)
-        for row in ROWS:
+        for row in filter(re.compile(arguments.only).search, ROWS):
             work = scratch / "row"
             if row.startswith("kv"):
                 result = mantissa("eval", "--model", base, *measuring, "--kv-cache", row.split()[1])

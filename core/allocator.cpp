@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "core/host_device.h"
+#include "core/philox.h"
 #include "core/text.h"
 
 namespace mantissa {
@@ -25,7 +26,8 @@ std::byte* Allocator::allocate(int64_t bytes) {
     blocks_[address + bytes] = {rest, block.segment, true};
     free_by_size_.emplace(rest, address + bytes);
   }
-  block = {bytes, block.segment, false};
+  block = {bytes, block.segment, false, new_mark()};
+  fingerprint_ ^= block.mark;
   use_.bytes += bytes;
   use_.peak_bytes = std::max(use_.peak_bytes, use_.bytes);
   return address;
@@ -36,6 +38,7 @@ void Allocator::deallocate(std::byte* address) {
   const auto block = blocks_.find(address);
   use_.bytes -= block->second.bytes;
   block->second.free = true;
+  fingerprint_ ^= block->second.mark;
   free_by_size_.emplace(block->second.bytes, address);
   if (can_merge_with_next(block)) merge_with_next(block);
   if (block != blocks_.begin() && can_merge_with_next(std::prev(block))) merge_with_next(std::prev(block));
@@ -58,6 +61,13 @@ int64_t Allocator::idle_bytes() const {
   for (const auto& [bytes, address] : free_by_size_) idle += bytes;
   return idle;
 }
+
+uint64_t Allocator::fingerprint() const {
+  const std::scoped_lock lock(mutex_);
+  return fingerprint_;
+}
+
+uint64_t Allocator::new_mark() { return RandomStream{}.bits64(++marks_); }
 
 void Allocator::grow(int64_t bytes) {
   if (keeps_ == Keeps::until_growth) release_unused_segments();  // all too small for this request
@@ -83,6 +93,7 @@ void Allocator::release_unused_segments() {
     const auto [segment, size] = entry;
     if (!free_by_size_.contains({size, segment})) return false;
     source_.release(segment, size);
+    fingerprint_ ^= new_mark();
     free_by_size_.erase({size, segment});
     blocks_.erase(segment);
     return true;

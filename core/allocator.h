@@ -48,15 +48,19 @@ class Allocator : Pinned {
   void forget_peak();
   // In its segments, but in no tensor.
   int64_t idle_bytes() const;
+  // The same at two times if the very same tensors live then, and no segment was given back in between.
+  uint64_t fingerprint() const;
 
  private:
   struct Block {
     int64_t bytes;
     std::byte* segment;
     bool free;
+    uint64_t mark = 0;  // a tensor's share of the fingerprint
   };
   using Blocks = std::map<std::byte*, Block>;
 
+  uint64_t new_mark();
   void grow(int64_t bytes);
   void release_unused_segments();
   bool can_merge_with_next(Blocks::iterator block) const;
@@ -70,6 +74,7 @@ class Allocator : Pinned {
   std::set<std::pair<int64_t, std::byte*>> free_by_size_;
   std::map<std::byte*, int64_t> segments_;
   MemoryUse use_;
+  uint64_t marks_ = 0, fingerprint_ = 0;
 };
 
 }  // namespace mantissa

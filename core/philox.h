@@ -69,6 +69,12 @@ struct RandomStream {
 struct Noise {
   RandomStream stream{};
   int64_t first = 0;
+  // If set, a GPU reads the stream's step from there, so that a recorded step draws anew each time.
+  const uint64_t* step_on_device = nullptr;
+
+  MANTISSA_HOST_DEVICE RandomStream current() const {
+    return {stream.key, step_on_device != nullptr ? *step_on_device : stream.step};
+  }
 };
 
 }  // namespace mantissa

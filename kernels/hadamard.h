@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/philox.h"
 #include "core/tensor.h"
 
 namespace mantissa::kernels {
@@ -10,6 +11,8 @@ struct Hadamard {
 
   int size = 1;          // a power of two
   uint64_t negated = 0;  // bit i is set where sign i is negative
+  // Where those bits are the first of a stream whose step is on the device, a GPU draws them itself.
+  Noise drawn_from{};
 };
 
 // Multiplies each group of `size` values along an axis of the matrix `x`. A short last group stays as it is.

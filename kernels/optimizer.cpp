@@ -34,10 +34,10 @@ void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Ten
       ->adamw(buffers, settings, state);
 }
 
-void pull_toward(const Tensor& masters, const Tensor& targets, float rate, const Tensor& state) {
+void pull_toward(const Tensor& masters, const Tensor& targets, const Tensor& state) {
   require_tensor("pull", masters, DType::fp32, masters.elements());
   require_floating("pull", targets, masters.shape());
-  launch_on("pull", state, masters, targets)->pull_toward(masters, targets, rate, state);
+  launch_on("pull", state, masters, targets)->pull_toward(masters, targets, state);
 }
 
 }  // namespace mantissa::kernels

@@ -30,14 +30,15 @@ struct AdamWBuffers {
 constexpr float kSmallestMoment = 0x1p-110F;
 
 struct AdamWSettings {
-  double lr, beta1, beta2, epsilon, weight_decay;
+  double beta1, beta2, epsilon, weight_decay;
 };
 
-// PyTorch's AdamW, on the gradients times the state's factor. It changes nothing if the step is skipped.
+// PyTorch's AdamW, at the state's rate and on the gradients times its factor. It changes nothing if the step
+// is skipped.
 void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Tensor& state);
 
-// Moves the FP32 `masters` by the share `rate` of the way to `targets`, unless the step is skipped.
-void pull_toward(const Tensor& masters, const Tensor& targets, float rate, const Tensor& state);
+// Moves the FP32 `masters` by the state's `pull_rate` of the way to `targets`, unless the step is skipped.
+void pull_toward(const Tensor& masters, const Tensor& targets, const Tensor& state);
 
 class OptimizerKernels {
  public:
@@ -48,8 +49,7 @@ class OptimizerKernels {
   virtual void decide_step(const Tensor& state, const StepEvidence& evidence, const StepRule& rule) const = 0;
   virtual void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings,
                      const Tensor& state) const = 0;
-  virtual void pull_toward(const Tensor& masters, const Tensor& targets, float rate,
-                           const Tensor& state) const = 0;
+  virtual void pull_toward(const Tensor& masters, const Tensor& targets, const Tensor& state) const = 0;
 };
 
 }  // namespace mantissa::kernels

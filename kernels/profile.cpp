@@ -16,6 +16,8 @@ Profiling::Profiling(KernelCosts& costs) : outer_(std::exchange(profiled, &costs
 
 Profiling::~Profiling() { profiled = outer_; }
 
+bool Profiling::is_on() { return profiled != nullptr; }
+
 KernelSpan::KernelSpan(const char* name, Device device, int64_t bytes, double flops)
     : device_(device), costs_(profiled) {
   if (costs_ != nullptr) {

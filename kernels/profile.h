@@ -25,6 +25,8 @@ class Profiling : Pinned {
   explicit Profiling(KernelCosts& costs);
   ~Profiling();
 
+  static bool is_on();
+
  private:
   KernelCosts* outer_;
 };

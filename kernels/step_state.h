@@ -8,6 +8,14 @@
 
 namespace mantissa::kernels {
 
+// What the host says of a step before it starts. Kernels read it from memory, so a recorded step can run
+// again.
+struct StepInputs {
+  uint64_t step = 0;  // from 0, for noise
+  double lr = 0;
+  float pull_rate = 0;
+};
+
 struct StepState {
   float used_loss_scale = 1;  // by the step that has just ended
   float loss_scale = 1;       // for the next
@@ -21,6 +29,7 @@ struct StepState {
   int32_t clean_steps = 0;  // since the loss scale last changed
   int64_t updates = 0;
   int64_t skipped_steps = 0;
+  StepInputs inputs{};
 };
 
 // Without loss scaling, both bounds are 1.

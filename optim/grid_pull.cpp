@@ -32,7 +32,7 @@ float pull_rate(const GridPull& pull, const Schedule& lr, int64_t step) {
   return static_cast<float>(std::min(pull.strength * ramp * ramp * lr(step), 1.0));
 }
 
-void pull_to_grid(const FlatUnit& unit, const PrecisionPlan& plan, float rate, const Tensor& state) {
+void pull_to_grid(const FlatUnit& unit, const PrecisionPlan& plan, const Tensor& state) {
   for (const FlatUnit::Segment& segment : unit.segments) {
     const Recipe* recipe = plan.recipe_of(*segment.parameter);
     if (recipe == nullptr || !GridPull::suits(*recipe)) continue;
@@ -47,7 +47,7 @@ void pull_to_grid(const FlatUnit& unit, const PrecisionPlan& plan, float rate, c
             .reshape({piece.rows, piece.columns});
       };
       const Tensor grid = kernels::dequantize(kernels::quantize(within(unit.working()), format), exact);
-      kernels::pull_toward(within(unit.masters), grid, rate, state);
+      kernels::pull_toward(within(unit.masters), grid, state);
     }
   }
 }

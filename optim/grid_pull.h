@@ -12,6 +12,6 @@ float pull_rate(const GridPull& pull, const Schedule& lr, int64_t step);
 // Moves the unit's masters toward the values that the forward GEMMs have just used, unless `state` says that
 // the step is skipped. A rank rounds its own slice, so a block that two ranks share is left alone; there is
 // none if the rows are whole blocks.
-void pull_to_grid(const FlatUnit& unit, const PrecisionPlan& plan, float rate, const Tensor& state);
+void pull_to_grid(const FlatUnit& unit, const PrecisionPlan& plan, const Tensor& state);
 
 }  // namespace mantissa

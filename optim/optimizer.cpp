@@ -1,5 +1,6 @@
 #include "optim/optimizer.h"
 
+#include "core/device_runtime.h"
 #include "kernels/backend.h"
 #include "kernels/elementwise.h"
 
@@ -24,6 +25,12 @@ void Optimizer::set_state(const kernels::StepState& state) {
   state_.copy_from(bytes);
 }
 
+void Optimizer::begin_step(const kernels::StepInputs& inputs) {
+  runtime_of(state_.device())
+      .upload(reinterpret_cast<std::byte*>(this->inputs()), reinterpret_cast<const std::byte*>(&inputs),
+              sizeof inputs);
+}
+
 Tensor Optimizer::backward_seed(float assumed_count) const {
   Tensor seed = Tensor::scalar(assumed_count, state_.device());
   kernels::binary(kernels::Binary::divide, loss_scales().slice(1, 1), seed, seed);
@@ -41,10 +48,9 @@ void Optimizer::decide(const kernels::StepEvidence& evidence, float assumed_coun
                         .assumed_count = assumed_count});
 }
 
-void Optimizer::update(double lr) {
+void Optimizer::update() {
   for (const kernels::AdamWBuffers& unit : buffers_) {
-    kernels::adamw(unit, {lr, options_.beta1, options_.beta2, options_.epsilon, options_.weight_decay},
-                   state_);
+    kernels::adamw(unit, {options_.beta1, options_.beta2, options_.epsilon, options_.weight_decay}, state_);
   }
 }
 

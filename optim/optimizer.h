@@ -20,6 +20,10 @@ class Optimizer : Pinned {
   const std::vector<kernels::AdamWBuffers>& buffers() const { return buffers_; }
   // The loss scale of the last step, then that of the next.
   Tensor loss_scales() const { return state_.slice(0, 2); }
+  // In the device's memory.
+  kernels::StepInputs* inputs() const { return &state_.data<kernels::StepState>()->inputs; }
+
+  void begin_step(const kernels::StepInputs& inputs);
 
   // What backward starts from. Dividing by the expected count of the loss's terms keeps 16-bit gradients in
   // range; `decide` corrects it to the true count.
@@ -28,7 +32,7 @@ class Optimizer : Pinned {
   // Writes the step's fate into the state, from the evidence of the whole batch.
   void decide(const kernels::StepEvidence& evidence, float assumed_count);
   // Carries that out.
-  void update(double lr);
+  void update();
 
  private:
   OptimizerOptions options_;

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "core/device_runtime.h"
+#include "core/text.h"
 #include "kernels/rounding_error.h"
 #include "parallel/trainer.h"
 
@@ -89,5 +90,13 @@ std::vector<LayerRounding> Engine::measure_rounding(const Batch& batch, const Lo
 }
 
 std::vector<std::string> Engine::describe_gemms() const { return trainer_->plan.describe(); }
+
+std::string Engine::describe_cuda_graph() const {
+  const std::optional<StepReplay>& replay = trainer_->replay;
+  if (!replay) return "";
+  const std::string count = counted(replay->replayed_steps(), "step") + " replayed as a CUDA graph";
+  if (!replay->problem().empty()) return count + "; recording failed: " + replay->problem();
+  return replay->replayed_steps() > 0 ? count : count + "; no two in a row began among the same tensors";
+}
 
 }  // namespace mantissa

@@ -30,6 +30,10 @@ struct EngineOptions {
   Layout layout{};
   // Linear layers' weights that are zero get no gradient, and so stay zero. This holds a pruned model's mask.
   bool keep_zeros = false;
+  // On a GPU and one rank, steady steps replay as a CUDA graph, with the same bits. The loss function is then
+  // not called, so it must stay the same one, and only its batch and the contents of GPU tensors may change.
+  // Give batches on the CPU: a step is steady only among the same GPU tensors as the one before.
+  bool cuda_graph = false;
 };
 
 // Runs the model on part of a batch. It is called once for each pass, and sometimes more, so it should have
@@ -82,6 +86,8 @@ class Engine : Pinned {
 
   // Each GEMM's formats and the path that it takes on this device, a line each.
   std::vector<std::string> describe_gemms() const;
+  // How many steps were replayed, or why none was. Empty where `cuda_graph` does not apply.
+  std::string describe_cuda_graph() const;
 
  private:
   friend class Checkpoints;

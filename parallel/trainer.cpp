@@ -10,6 +10,7 @@
 #include "core/device_runtime.h"
 #include "kernels/cpu/team.h"
 #include "kernels/elementwise.h"
+#include "kernels/profile.h"
 #include "optim/grid_pull.h"
 #include "parallel/culprit.h"
 
@@ -57,6 +58,8 @@ Trainer::Trainer(const World& world, Module& model, const EngineOptions& options
       mesh_(shards_->mesh) {
   if (options.precision.is_qat())
     export_plan_.emplace(options.precision.finished(), model.parameters(), device);
+  // Between ranks, the hosts agree on each collective as they come to it.
+  if (options.cuda_graph && device != Device::cpu && world.size() == 1) replay.emplace(device);
 }
 
 void Trainer::run_on(Device device, FunctionRef<void()> body) {
@@ -66,7 +69,7 @@ void Trainer::run_on(Device device, FunctionRef<void()> body) {
 StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
   const double lr = options.optimizer.lr(steps + 1);
   require(std::isfinite(lr) && lr >= 0, "the learning rate of step {} is {}", steps + 1, lr);
-  const Optimizer& adamw = optimizer();
+  Optimizer& adamw = optimizer();
   ScaleTable& scales = plan.scales();
   plan.enter_step(steps + 1);
   if (plan.starts_delayed_scales()) {
@@ -75,13 +78,16 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
     mesh_.world->maximum(scales.signals());
     scales.commit(adamw.loss_scales());
   }
-  const Tensor totals = accumulate(batch, loss, {});
-  if (options.keep_zeros) mask_gradients_of_zeros();
-  shards_->add_gradient_squares(totals.slice(2, 1));
-  mesh_.world->sum(totals);
-  mesh_.world->maximum(scales.signals());
-  shards_->weights.settle();
-  update({totals.slice(0, 2), totals.slice(2, 1), scales.non_finite()}, batch, lr);
+  const float pull = pull_rate(options.precision.pull, options.optimizer.lr, steps + 1);
+  adamw.begin_step({static_cast<uint64_t>(steps), lr, pull});
+  const auto queue = [&](const Batch& whole) { queue_step(whole, loss, pull > 0); };
+  if (replay && !kernels::Profiling::is_on()) {
+    check_batch(batch);
+    plan.forget_weights();
+    replay->run(batch, 2 * plan.last_change() + (pull > 0 ? 1 : 0), queue);
+  } else {
+    queue(batch);
+  }
   scales.commit(adamw.loss_scales());
   StepReport report(steps + 1, lr, adamw.state());
   for (size_t unit = 0; unit < shards_->units.size(); ++unit) shards_->weights.refresh(unit);
@@ -96,12 +102,29 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
   return report;
 }
 
-void Trainer::update(const kernels::StepEvidence& evidence, const Batch& batch, double lr) {
-  optimizer_->decide(evidence, assumed_count(batch));
-  if (const float rate = pull_rate(options.precision.pull, options.optimizer.lr, steps + 1); rate > 0) {
-    for (const FlatUnit& unit : shards_->units) pull_to_grid(unit, plan, rate, optimizer_->state());
+// All of a step that can be recorded. It must change nothing on the host that a later step reads.
+void Trainer::queue_step(const Batch& batch, const LossFunction& loss, bool pulls) {
+  ScaleTable& scales = plan.scales();
+  const Tensor totals =
+      accumulate(batch, loss, {.step_on_device = replay ? &optimizer_->inputs()->step : nullptr});
+  plan.forget_weights();
+  if (options.keep_zeros) mask_gradients_of_zeros();
+  shards_->add_gradient_squares(totals.slice(2, 1));
+  // Under a launcher even a lone rank has NCCL, whose stream a recording cannot join.
+  if (!replay) {
+    mesh_.world->sum(totals);
+    mesh_.world->maximum(scales.signals());
   }
-  optimizer_->update(lr);
+  shards_->weights.settle();
+  update({totals.slice(0, 2), totals.slice(2, 1), scales.non_finite()}, batch, pulls);
+}
+
+void Trainer::update(const kernels::StepEvidence& evidence, const Batch& batch, bool pulls) {
+  optimizer_->decide(evidence, assumed_count(batch));
+  if (pulls) {
+    for (const FlatUnit& unit : shards_->units) pull_to_grid(unit, plan, optimizer_->state());
+  }
+  optimizer_->update();
   if (options.precision.masters) return;
   for (const FlatUnit& unit : shards_->units) {
     kernels::convert(kernels::converted(unit.working(), options.precision.compute), unit.masters);

@@ -6,6 +6,7 @@
 #include "optim/optimizer.h"
 #include "parallel/engine.h"
 #include "parallel/model_shards.h"
+#include "parallel/step_replay.h"
 
 namespace mantissa {
 
@@ -32,9 +33,11 @@ class Trainer : Pinned {
   const Device device;
   PrecisionPlan plan;
   int64_t steps = 0, samples = 0;
+  std::optional<StepReplay> replay;
 
  private:
-  void update(const kernels::StepEvidence& evidence, const Batch& batch, double lr);
+  void queue_step(const Batch& batch, const LossFunction& loss, bool pulls);
+  void update(const kernels::StepEvidence& evidence, const Batch& batch, bool pulls);
   void begin_passes(PrecisionPlan& in_force);
   void for_each_pass(const Batch& batch, Pass pass, FunctionRef<void(const Batch&, bool last)> run);
   Tensor accumulate(const Batch& batch, const LossFunction& loss, Pass pass);

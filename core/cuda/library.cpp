@@ -64,6 +64,7 @@ const Library& Library::cudnn() {
             "its lib folder on LD_LIBRARY_PATH, or use --device cpu",
             nvrtc);
     // Before 9.16, backward needs a padding mask for most lengths, and its frontend a second CUDA runtime.
+    // That mask is copied from memory which a CUDA graph would outlive.
     return load(
         {"cuDNN", "libcudnn.so.9", fmt::format("nvidia-cudnn-cu{}", kCudaMajor), "cudnnGetVersion", 91600},
         returned_version);

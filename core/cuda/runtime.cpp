@@ -7,7 +7,9 @@
 #include <memory>
 
 #include "core/check.h"
+#include "core/cuda/graph.h"
 #include "core/cuda/stream.h"
+#include "core/dtype.h"
 #include "core/gpu.h"
 #include "core/text.h"
 
@@ -111,6 +113,7 @@ class GpuRuntime final : public DeviceRuntime {
   }
 
   void upload(std::byte* to, const std::byte* host, int64_t bytes) override {
+    if (Graph::is_capturing()) return set_constant(to, host, bytes);
     for (int64_t first = 0; first < bytes; first += kPiece) {
       const int64_t count = std::min(kPiece, bytes - first);
       const std::shared_ptr<Transfer> transfer = stage(count);
@@ -130,12 +133,23 @@ class GpuRuntime final : public DeviceRuntime {
 
   void synchronize() override { Event(compute_stream()).wait(); }
 
+  Replay record(FunctionRef<void()> work) override {
+    return [graph = std::make_shared<Graph>(work)] { graph->launch(); };
+  }
+
   void open_range(const char* name) override { nvtxRangePushA(name); }
   void close_range() override { nvtxRangePop(); }
 
  private:
   static constexpr int64_t kPiece = int64_t{4} << 20;
   static constexpr int64_t kStagedBytes = int64_t{64} << 20;  // beyond this, a transfer waits for older ones
+
+  // A graph would copy from the buffer at each launch. Anything larger than a number is likely to be data.
+  static void set_constant(std::byte* to, const std::byte* host, int64_t bytes) {
+    require(bytes <= size_of(DType::fp32), "a tensor goes from the CPU to the GPU within a step");
+    for (int64_t i = 0; i < bytes; ++i)
+      check(cudaMemsetAsync(to + i, static_cast<int>(host[i]), 1, compute_stream()), "cudaMemsetAsync");
+  }
 
   std::shared_ptr<Transfer> stage(int64_t bytes) {
     for (; !in_flight_.empty(); in_flight_.pop_front()) {

@@ -2,11 +2,13 @@
 
 #include <array>
 #include <chrono>
+#include <map>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "core/check.h"
+#include "core/cuda/graph.h"
 #include "core/gpu.h"
 
 namespace mantissa::cuda {
@@ -22,7 +24,7 @@ class ComputeQueue {
   }
 
   cudaStream_t admit() {
-    if (++admitted_ % kStretch == 0) {
+    if (!Graph::is_capturing() && ++admitted_ % kStretch == 0) {
       Event& oldest = marks_[admitted_ / kStretch % marks_.size()];
       oldest.wait();
       oldest.record(stream_);
@@ -71,12 +73,23 @@ cudaStream_t compute_stream() {
   return queue->admit();
 }
 
+void allow_shared_bytes(const void* kernel, int64_t bytes) {
+  static auto* const limits = new std::map<const void*, int64_t>;
+  if (bytes <= (*limits)[kernel]) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(bytes)),
+        "cudaFuncSetAttribute");
+  (*limits)[kernel] = bytes;
+}
+
 Event::Event() {
   gpu();
   check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreateWithFlags");
 }
 
-void Event::record(cudaStream_t stream) { check(cudaEventRecord(event_, stream), "cudaEventRecord"); }
+void Event::record(cudaStream_t stream) {
+  require(!Graph::is_capturing(), "the host waits for the GPU within a step");
+  check(cudaEventRecord(event_, stream), "cudaEventRecord");
+}
 
 void Event::hold_back(cudaStream_t stream) const {
   check(cudaStreamWaitEvent(stream, event_, 0), "cudaStreamWaitEvent");

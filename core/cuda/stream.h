@@ -15,6 +15,9 @@ void check(cudaError_t status, const char* call);
 // The stream of all kernels and copies. Call it for each piece of work, since that keeps count of the queue.
 cudaStream_t compute_stream();
 
+// Lets a kernel have so much dynamic shared memory. Its limit never falls, since a graph may rely on it.
+void allow_shared_bytes(const void* kernel, int64_t bytes);
+
 // A place in a stream.
 class Event : Pinned {
  public:

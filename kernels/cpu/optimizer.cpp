@@ -39,8 +39,8 @@ class Optimizer final : public kernels::OptimizerKernels {
       const Floats second_share = constant(1 - settings.beta2);
       const Floats root_correction = splat(1 / step.second_correction);
       const Floats epsilon = constant(settings.epsilon);
-      const Floats step_size = constant(settings.lr / step.first_correction);
-      const Floats shrink = constant(1 - settings.lr * settings.weight_decay);
+      const Floats step_size = constant(step.inputs.lr / step.first_correction);
+      const Floats shrink = constant(1 - step.inputs.lr * settings.weight_decay);
       float* masters = buffers.masters.data<float>();
       float* means = buffers.first_moments.data<float>();
       float* squares = buffers.second_moments.data<float>();
@@ -64,9 +64,9 @@ class Optimizer final : public kernels::OptimizerKernels {
     });
   }
 
-  void pull_toward(const Tensor& masters, const Tensor& targets, float rate,
-                   const Tensor& state) const override {
+  void pull_toward(const Tensor& masters, const Tensor& targets, const Tensor& state) const override {
     if (state.data<StepState>()->skipped != 0) return;
+    const float rate = state.data<StepState>()->inputs.pull_rate;
     parallel_ranges(masters.elements(), kTaskElements, [&](int64_t first, int64_t last) {
       const Values own = Values(masters) + first;
       const Values wanted = Values(targets) + first;

@@ -7,6 +7,10 @@ namespace {
 
 using kernels::Hadamard;
 
+__device__ void draw_signs(Hadamard& matrix) {
+  if (matrix.drawn_from.step_on_device != nullptr) matrix.negated = matrix.drawn_from.current().bits64(0);
+}
+
 __device__ float factor_at(const Hadamard& matrix, float norm, int index) {
   return (matrix.negated >> (index & (matrix.size - 1)) & 1) != 0 ? -norm : norm;
 }
@@ -28,6 +32,7 @@ __device__ __forceinline__ void butterflies(std::array<float, Count>& values, in
 
 // Every lane stays to the end, since lanes share groups.
 __global__ void along_rows_kernel(MatrixGrid grid, Values x, Hadamard matrix, float norm, Values out) {
+  draw_signs(matrix);
   const Place place = grid.place();
   const int64_t first = place.row * grid.columns + place.column;
   const Pack original = x.load(first, place.count);
@@ -44,6 +49,7 @@ __global__ void along_rows_kernel(MatrixGrid grid, Values x, Hadamard matrix, fl
 // A thread takes one column of one group.
 __global__ void down_columns_kernel(Values x, int64_t rows, int64_t columns, Hadamard matrix, float norm,
                                     float* out) {
+  draw_signs(matrix);
   const int64_t top = thread_number() / columns * matrix.size;
   const int64_t first = top * columns + thread_number() % columns;
   const int64_t count = smaller<int64_t>(rows - top, matrix.size);

@@ -48,12 +48,8 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, const Arguments&...
   if (grid.blocks == 0) return;
   if (grid.blocks > INT_MAX)
     throw Error("a tensor has too many rows for one GPU kernel; lower --micro-batch");
-  if (grid.shared_bytes > 48 << 10) {
-    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                               cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(grid.shared_bytes)),
-          "cudaFuncSetAttribute");
-  }
+  if (grid.shared_bytes > 48 << 10)
+    allow_shared_bytes(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   check(enqueue(kernel, grid.blocks, grid.threads, grid.shared_bytes, compute_stream(), arguments...),
         "a launch");
 }

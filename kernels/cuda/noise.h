@@ -14,7 +14,7 @@ class Draws {
     const uint64_t draw = noise_.first + element;
     if (const uint64_t block = draw / RandomStream::kNoisePerBlock; block != block_) {
       block_ = block;
-      words_ = noise_.stream.block(block);
+      words_ = noise_.current().block(block);
     }
     return RandomStream::noise_in(words_, draw);
   }

@@ -17,7 +17,8 @@ struct AdamW {
   Values masters, gradients, means, squares, working;
   const uint8_t* decays;
   int64_t elements;
-  float first_share, beta2, second_share, epsilon, lr, shrink;
+  float first_share, beta2, second_share, epsilon;
+  double weight_decay;
 };
 
 __device__ float without_dust(float moment) { return fabsf(moment) < kernels::kSmallestMoment ? 0 : moment; }
@@ -27,10 +28,12 @@ __global__ void adamw_kernel(AdamW adam, const StepState* state) {
   if (count == 0 || state->skipped != 0) return;
   const std::array stored{adam.gradients.fetch(first, count), adam.means.fetch(first, count),
                           adam.squares.fetch(first, count), adam.masters.fetch(first, count)};
-  const float shrink = adam.decays[first / AdamWBuffers::kGranule] != 0 ? adam.shrink : 1;
+  const double lr = state->inputs.lr;
+  const float shrink =
+      adam.decays[first / AdamWBuffers::kGranule] != 0 ? static_cast<float>(1 - lr * adam.weight_decay) : 1;
   const float factor = state->gradient_factor;
   const float root_correction = 1 / state->second_correction;
-  const float step_size = adam.lr / state->first_correction;
+  const float step_size = static_cast<float>(lr) / state->first_correction;
 
   const auto fp32 = [&](int buffer, int i) { return float_of(words_of(stored[buffer])[i]); };
   Pack means;
@@ -49,12 +52,12 @@ __global__ void adamw_kernel(AdamW adam, const StepState* state) {
   if (adam.working) adam.working.store(first, count, masters);
 }
 
-__global__ void pull_kernel(Values masters, Values targets, int64_t elements, float rate,
-                            const StepState* state) {
+__global__ void pull_kernel(Values masters, Values targets, int64_t elements, const StepState* state) {
   const auto [first, count] = flat_place(elements);
   if (count == 0 || state->skipped != 0) return;
   const Stored stored_targets = targets.fetch(first, count);
   const Pack own = masters.load(first, count);
+  const float rate = state->inputs.pull_rate;
   const Pack wanted = targets.decode(stored_targets);
   masters.store(first, count, pack_of([&](int i) { return fmaf(wanted[i] - own[i], rate, own[i]); }));
 }
@@ -81,14 +84,12 @@ class Optimizer final : public kernels::OptimizerKernels {
                      narrow(settings.beta2),
                      narrow(1 - settings.beta2),
                      narrow(settings.epsilon),
-                     narrow(settings.lr),
-                     narrow(1 - settings.lr * settings.weight_decay)};
+                     settings.weight_decay};
     launch(adamw_kernel, flat_grid(adam.elements), adam, state.data<StepState>());
   }
 
-  void pull_toward(const Tensor& masters, const Tensor& targets, float rate,
-                   const Tensor& state) const override {
-    launch(pull_kernel, flat_grid(masters.elements()), masters, targets, masters.elements(), rate,
+  void pull_toward(const Tensor& masters, const Tensor& targets, const Tensor& state) const override {
+    launch(pull_kernel, flat_grid(masters.elements()), masters, targets, masters.elements(),
            state.data<StepState>());
   }
 };

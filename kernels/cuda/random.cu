@@ -14,7 +14,7 @@ __global__ void normal_kernel(float* out, int64_t elements, float deviation, Noi
   const int64_t block = noise.first / 2 + thread_number();
   const int64_t even = 2 * block - noise.first;
   if (even >= elements) return;
-  const PhiloxWords words = noise.stream.block(block);
+  const PhiloxWords words = noise.current().block(block);
   const float radius = sqrtf(-2 * logf(uniform(words.a))) * deviation;
   const float angle = uniform(words.b) * (2 * std::numbers::pi_v<float>);
   if (even >= 0) out[even] = radius * cosf(angle);

@@ -161,6 +161,8 @@ class Run {
                               counted(summary.steps, "step"), summary.skipped_steps, summary.median_step_ms,
                               describe_bytes(static_cast<double>(summary.peak_bytes_per_rank))));
     }
+    if (const std::string graph = engine_.describe_cuda_graph(); !graph.empty() && !options_.profile)
+      status_.say("           " + graph);
     fmt::print("validation loss {:.4f}\nmodel saved in {}\n", validation.loss, model_path);
     if (plan_.lora)
       fmt::print("adapter saved in {}; that model has it merged already\n", RunFolder::adapter_in(folder_));

@@ -84,7 +84,8 @@ EngineOptions engine_options(const TrainConfig& config, Device device) {
                          std::clamp<int64_t>(config.loss_scale_interval(), INT32_MIN, INT32_MAX))},
       .max_skips_in_a_row = config.max_skips(),
       .device = device,
-      .keep_zeros = config.keep_zeros()};
+      .keep_zeros = config.keep_zeros(),
+      .cuda_graph = !config.no_cuda_graph()};
   options.layout =
       layout_of(config);  // apart, since GCC 12 destroys the nested members twice if a later one throws
   return options;

@@ -82,6 +82,7 @@ constexpr auto kHelp = std::to_array<FieldHelp>({
     {"Layout", "gradient_wire", "DTYPE", "fp32 or bf16, in which gradients are summed over the ranks"},
     {"Run", "device", "NAME", "auto, cpu or cuda"},
     {"Run", "threads", "N", "per rank (default: the rank's share of the cores)"},
+    {"Run", "no_cuda_graph", "", "launch each kernel, where one rank would replay steady steps as a graph"},
     {"Run", "timeout", "SECONDS", "the longest wait for another rank"},
     {"Run", "eval_every", "N", "validate every N steps; 0 for only at the end"},
     {"Run", "eval_tokens", "N", "most tokens to validate on; 0 for all"},

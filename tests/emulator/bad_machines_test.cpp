@@ -53,6 +53,17 @@ TEST_F(BadMachineProgram, AMissingOrOldLibraryIsNamedBeforeAnythingIsWritten) {
   EXPECT_EQ(train("EMULATED_FAULT=libnccl.so.2").status, 0) << "a lone process needs no NCCL";
 }
 
+TEST_F(BadMachineProgram, AGraphThatIsRefusedChangesNoResult) {
+  const Outcome replayed = train(mpirun(1), "--steps 4 --eval-tokens 1 --out replayed");
+  const Outcome refused = train("EMULATED_FAULT=no-capture", "--steps 4 --eval-tokens 1 --out refused");
+  const Outcome plain = train("", "--steps 4 --eval-tokens 1 --no-cuda-graph --out plain");
+  EXPECT_TRUE(mentions(replayed.err, {"2 steps replayed as a CUDA graph"}));
+  EXPECT_TRUE(mentions(refused.err, {"0 steps replayed", "cudaStreamEndCapture"}));
+  EXPECT_EQ(plain.err.find("CUDA graph"), std::string::npos);
+  EXPECT_EQ(metrics("replayed", "loss"), metrics("plain", "loss"));
+  EXPECT_EQ(metrics("refused", "loss"), metrics("plain", "loss"));
+}
+
 TEST_F(BadMachineProgram, ALibraryThatGivesWrongResultsIsNeverTrainedOn) {
   EXPECT_TRUE(
       train("EMULATED_FAULT=cublaslt-wrong", "--out run").refused({"BF16 on cuBLASLt", "self-check"}));

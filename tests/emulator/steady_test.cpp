@@ -18,6 +18,21 @@ TEST(SteadySteps, NeverLeaveTheGpuWaitingForTheHost) {
   }
 }
 
+TEST(SteadySteps, AreOneGraphAndAFewCopies) {
+  TinyTraining run(kTinyLlama, {.precision = Precision("fp8-delayed"), .cuda_graph = true});
+  const auto submissions = [&] {
+    const int64_t before = emulator::statistics().submissions;
+    run.step(2);
+    return emulator::statistics().submissions - before;
+  };
+  EXPECT_GT(submissions(), 100);
+  submissions();
+  const int64_t idle_waits = emulator::statistics().idle_waits;
+  // Inputs, targets and the rate go up; the graph; the delayed scales move; the report comes down.
+  for (int step = 0; step < 2; ++step) EXPECT_EQ(submissions(), 6);
+  EXPECT_EQ(emulator::statistics().idle_waits, idle_waits);
+}
+
 TEST(RanksOnGpus, SumGradientsBesideBackward) {
   TransformerConfig config = kTinyGpt2;
   config.layers = 6;

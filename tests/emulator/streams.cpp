@@ -17,6 +17,12 @@ struct CUevent_st {
   int64_t count = 0;
 };
 
+struct CUgraph_st {
+  std::vector<Work> nodes;
+};
+
+struct CUgraphExec_st : CUgraph_st {};
+
 struct CUstream_st {
   struct Entry {
     Work work;
@@ -43,6 +49,7 @@ struct CUstream_st {
   int64_t last_work = 0;
   std::map<cudaStream_t, int64_t> has_awaited;
   bool destroyed = false;
+  cudaGraph_t capture = nullptr;
 };
 
 namespace {
@@ -63,6 +70,12 @@ CUstream_st& checked(cudaStream_t stream) {
   return *stream;
 }
 
+// An event would belong to the graph, where the host could not wait for it.
+CUstream_st& not_capturing(cudaStream_t stream) {
+  demand(checked(stream).capture == nullptr, "an event, a graph or a second capture is put into a capture");
+  return *stream;
+}
+
 bool is_busy(const CUstream_st& stream) { return stream.last_work > stream.done; }
 
 }  // namespace
@@ -70,7 +83,9 @@ bool is_busy(const CUstream_st& stream) { return stream.last_work > stream.done;
 namespace mantissa::emulator {
 
 void enqueue_work(cudaStream_t stream, Work work) {
-  checked(stream).queue.push_back({std::move(work)});
+  if (checked(stream).capture != nullptr) return stream->capture->nodes.push_back(std::move(work));
+  stream->queue.push_back({std::move(work)});
+  ++streams.statistics.submissions;
   stream->last_work = stream->end();
 }
 
@@ -94,6 +109,7 @@ cudaError_t enqueue_kernel(cudaStream_t stream, Launch launch) {
 void finish_all_streams() {
   const DeviceAccess access;
   for (CUstream_st& stream : streams.all) {
+    demand(stream.capture == nullptr, "the host waits for the device during a capture");
     while (!stream.advance_to(stream.end())) continue;
   }
   ++streams.statistics.idle_waits;
@@ -139,7 +155,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
-  checked(stream).queue.push_back({.awaited = *event});
+  not_capturing(stream).queue.push_back({.awaited = *event});
   stream->has_awaited[event->stream] = event->count;
   return cudaSuccess;
 }
@@ -155,7 +171,43 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  *event = {stream, checked(stream).end()};
+  *event = {stream, not_capturing(stream).end()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  not_capturing(stream).capture = new CUgraph_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  demand(checked(stream).capture != nullptr, "a capture ends that has not begun");
+  *graph = std::exchange(stream->capture, nullptr);
+  if (!has_fault("no-capture")) return cudaSuccess;
+  cudaGraphDestroy(std::exchange(*graph, nullptr));
+  return cudaErrorStreamCaptureInvalidated;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t graph,
+                                          unsigned long long /*flags*/) {
+  *ready = new CUgraphExec_st{*graph};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
+  for (const Work& node : ready->nodes) not_capturing(stream).queue.push_back({node});
+  stream->last_work = stream->end();
+  ++streams.statistics.submissions;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t ready) {
+  delete ready;
   return cudaSuccess;
 }
 

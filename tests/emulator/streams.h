@@ -23,6 +23,7 @@ void finish_all_streams();
 void advance_all_streams();
 
 struct Statistics {
+  int64_t submissions = 0;  // kernels, copies, library calls and graphs that the host has queued
   int64_t kernels = 0;
   int64_t overlapped_kernels = 0;  // free to run beside work of another stream
   int64_t idle_waits = 0;          // waits of the host that left the GPU with nothing to do

@@ -35,7 +35,8 @@ struct Driven {
     const Tensor squares = scalar(0);
     shards->add_gradient_squares(squares);
     optimizer.decide({tensor_of({2}, {1, 1}), squares, zeros({1}, DType::int32)}, 1);
-    optimizer.update(lr(++steps));
+    optimizer.begin_step({.lr = lr(++steps)});
+    optimizer.update();
     return *optimizer.state().to(Device::cpu).data<kernels::StepState>();
   }
 

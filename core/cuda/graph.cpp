@@ -1,0 +1,50 @@
+#include "core/cuda/graph.h"
+
+#include "core/cuda/stream.h"
+
+namespace mantissa::cuda {
+namespace {
+
+bool capturing = false;
+
+class Capture : Pinned {
+ public:
+  Capture() {
+    capturing = true;  // first, or asking for the stream could wait, and throw for an earlier step
+    stream_ = compute_stream();
+    // The other modes forbid cudaMalloc meanwhile.
+    const cudaError_t status = cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed);
+    capturing = status == cudaSuccess;
+    check(status, "cudaStreamBeginCapture");
+  }
+
+  ~Capture() {
+    if (capturing && end() != cudaSuccess) cudaGetLastError();  // or the next launch would report it
+    if (graph != nullptr) cudaGraphDestroy(graph);
+  }
+
+  cudaError_t end() {
+    capturing = false;
+    return cudaStreamEndCapture(stream_, &graph);
+  }
+
+  cudaGraph_t graph = nullptr;
+
+ private:
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace
+
+Graph::Graph(FunctionRef<void()> work) {
+  Capture capture;
+  work();
+  check(capture.end(), "cudaStreamEndCapture");
+  check(cudaGraphInstantiateWithFlags(&ready_, capture.graph, 0), "cudaGraphInstantiateWithFlags");
+}
+
+void Graph::launch() const { check(cudaGraphLaunch(ready_, compute_stream()), "cudaGraphLaunch"); }
+
+bool Graph::is_capturing() { return capturing; }
+
+}  // namespace mantissa::cuda

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/function_ref.h"
+#include "core/pinned.h"
+
+namespace mantissa::cuda {
+
+// Work of the compute stream, captured once to be launched as a whole.
+class Graph : Pinned {
+ public:
+  explicit Graph(FunctionRef<void()> work);
+  ~Graph() { cudaGraphExecDestroy(ready_); }
+
+  void launch() const;
+
+  // Whether one is being captured. Work is then not run, so nothing may wait for it.
+  static bool is_capturing();
+
+ private:
+  cudaGraphExec_t ready_ = nullptr;
+};
+
+}  // namespace mantissa::cuda
