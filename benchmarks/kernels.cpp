@@ -139,9 +139,8 @@ int main(int argc, char** argv) try {
     for (const char* format : {"fp32", "bf16", "mxfp6-e3m2"}) {
       add_gemms(size, format, "own_fp32", cpu::GemmRoute::own_fp32);
       add_gemms(size, format, "onednn_fp32", cpu::GemmRoute::onednn_fp32);
-      if (format == std::string_view("fp32") || !cpu::bf16_instructions()) continue;
-      add_gemms(size, format, "own_bf16", cpu::GemmRoute::own_bf16);
-      add_gemms(size, format, "onednn_bf16", cpu::GemmRoute::onednn_bf16);
+      if (format != std::string_view("fp32") && cpu::bf16_instructions())
+        add_gemms(size, format, "onednn_bf16", cpu::GemmRoute::onednn_bf16);
     }
     add_quantizers(size);
     add_layers(size);

@@ -91,14 +91,12 @@ class RowDecoder {
     if (element_.packed()) prepare_unpacking();
   }
 
-  // Whether the rows can be read in place, as whole words of this dtype.
-  bool is_stored_as(DType dtype) const {
-    return matrix_.codes.dtype() == dtype && stride_ * size_of(dtype) % sizeof(float) == 0;
-  }
+  // The row in place if it is FP32, else null.
   const float* in_place(int64_t row) const {
-    return matrix_.codes.data<float>() + words(row * stride_ + first_);
+    return (Values(matrix_.codes) + (row * stride_ + first_)).fp32();
   }
-  int64_t stride() const { return words(stride_); }
+  bool is_fp32() const { return matrix_.codes.dtype() == DType::fp32; }
+  int64_t stride() const { return stride_; }
 
   // Calls `sink(row, index, values)` for whole vectors; lanes past `count` hold anything.
   template <class Sink>
@@ -112,8 +110,6 @@ class RowDecoder {
   static constexpr hn::ScalableTag<uint8_t> kAllBytes{};
   static constexpr int64_t kLineFloats = 16;
   static constexpr int64_t kRowsAhead = 12;
-
-  int64_t words(int64_t values) const { return matrix_.codes.dtype() == DType::fp32 ? values : values / 2; }
 
   // Each lane fetches the two bytes that hold its code, and shifts the code to its top.
   void prepare_unpacking() {

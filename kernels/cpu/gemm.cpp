@@ -22,7 +22,7 @@ namespace {
 
 using kernels::GemmOptions;
 
-// The reduction axis is cut into slabs of at most so many words, which alone decide the order of the sums.
+// The reduction axis is cut into slabs of at most this depth, which alone decide the order of the sums.
 constexpr int64_t kMaxDepth = 384;
 // Rows of the left operand that are decoded together: whole patches, and whole vectors if transposed.
 constexpr int64_t kStripRows = 48;
@@ -73,11 +73,8 @@ Destination destination_of(const QuantizedTensor& a, const QuantizedTensor& b, c
 
 // Computes one tile, slab by slab. A slab of the right operand is packed into panels that stay in the
 // second-level cache, and each few rows of the left operand then meet all of those.
-template <Word Kind>
 class TileProduct {
  public:
-  static constexpr int64_t kPerWord = Kind == Word::fp32 ? 1 : 2;
-
   TileProduct(const QuantizedTensor& a, const QuantizedTensor& b, const GemmOptions& options,
               const Tile& tile)
       : a_(a), b_(b), options_(options), tile_(tile), width_(round_up(tile.columns, kPatchColumns)) {}
@@ -85,12 +82,12 @@ class TileProduct {
   void compute(int64_t depth, int64_t slab, const Destination& result) {
     const bool needs_partial_sums = depth > slab && result.out.fp32() == nullptr;
     const auto [panels, strip, scales, partial_sums] =
-        scratch(width_ * slab / kPerWord, kStripRows * slab / kPerWord,
-                RowDecoder::room(std::max(width_, slab)), needs_partial_sums ? tile_.rows * width_ : 0);
+        scratch(width_ * slab, kStripRows * slab, RowDecoder::room(std::max(width_, kMaxDepth)),
+                needs_partial_sums ? tile_.rows * width_ : 0);
     panels_ = panels;
     strip_ = strip;
     scales_ = scales;
-    panel_floats_ = kPatchColumns * slab / kPerWord;
+    panel_floats_ = kPatchColumns * slab;
     Destination to = result;
     for (first_ = 0; first_ < depth; first_ += slab) {
       depth_ = std::min(slab, depth - first_);
@@ -106,75 +103,47 @@ class TileProduct {
   }
 
  private:
-  static constexpr DType kDType = Kind == Word::fp32 ? DType::fp32 : DType::bf16;
-
-  int64_t words() const { return ceil_div(depth_, kPerWord); }
-
-  // The values are exact in BF16, so that is their upper half.
-  static HWY_INLINE Ints upper_halves(Floats v) { return shift_in_zeros(as_ints(v), 16); }
-
-  // Rows that run along the depth, with `stride` words from one to the next.
-  HWY_NOINLINE void decode_along(RowDecoder& decoder, int64_t first, int64_t rows, int64_t stride) const {
-    float* out = strip_;
-    if constexpr (Kind == Word::fp32) {
-      decoder.read(first, rows, [=](int64_t row, int64_t i, Floats v) MANTISSA_INLINE {
-        store(v, out + row * stride + i);
-      });
-    } else {
-      decoder.read(first, rows, [=](int64_t row, int64_t i, Floats v) MANTISSA_INLINE {
-        store_lanes(kHalves, hn::TruncateTo(kHalves, hn::BitCast(kWords, upper_halves(v))),
-                    out + row * stride + i / 2, Whole{});
-      });
-      for (int64_t row = 0; depth_ % 2 != 0 && row < rows; ++row)
-        std::memset(reinterpret_cast<std::byte*>(out + row * stride) + 2 * depth_, 0, 2);
-    }
+  // Row by row, with `stride` floats from one to the next.
+  HWY_NOINLINE static void decode_rows(RowDecoder& decoder, int64_t first, int64_t rows, float* out,
+                                       int64_t stride) {
+    decoder.read(first, rows,
+                 [=](int64_t row, int64_t i, Floats v) MANTISSA_INLINE { store(v, out + row * stride + i); });
   }
 
-  // A row for each step of the depth. `place(word, i)` is where the vector at `i` goes.
-  template <class Place>
-  HWY_NOINLINE void decode_across(RowDecoder decoder, const Place place) const {
-    decoder.read(first_, depth_, [=](uint64_t k, uint64_t i, Floats v) MANTISSA_INLINE {
-      float* out = place(k / kPerWord, i);
-      if constexpr (Kind == Word::bf16_pair)
-        v = k % 2 == 0 ? as_floats(upper_halves(v))
-                       : hn::OrAnd(load(out), v, as_floats(splat_bits(0xFFFF0000)));
-      store(v, out);
-    });
-  }
-
-  void pack_right() const {
-    decode_across({b_, tile_.first_column, tile_.columns, scales_},
-                  [panels = panels_, size = panel_floats_](uint64_t word, uint64_t i) MANTISSA_INLINE {
-                    return panels + i / kPatchColumns * size + word * kPatchColumns + i % kPatchColumns;
-                  });
+  HWY_NOINLINE void pack_right() const {
+    RowDecoder(b_, tile_.first_column, tile_.columns, scales_)
+        .read(first_, depth_,
+              [panels = panels_, size = panel_floats_](int64_t k, uint64_t i, Floats v) MANTISSA_INLINE {
+                store(v, panels + i / kPatchColumns * size + k * kPatchColumns + i % kPatchColumns);
+              });
   }
 
   HWY_NOINLINE void pack_right_transposed() const {
     RowDecoder decoder(b_, first_, depth_, scales_);
-    const int64_t stride = round_up(words(), kLanes);
+    const int64_t stride = round_up(depth_, kLanes);
     for (int64_t column = 0; column < tile_.columns; column += kLanes) {
       float* out = panels_ + column / kPatchColumns * panel_floats_ + column % kPatchColumns;
       const int64_t count = std::min(kLanes, tile_.columns - column);
-      if (decoder.is_stored_as(kDType) && count == kLanes) {
-        transpose_rows(decoder.in_place(tile_.first_column + column), decoder.stride(), words(), out,
+      if (decoder.is_fp32() && count == kLanes) {
+        transpose_rows(decoder.in_place(tile_.first_column + column), decoder.stride(), depth_, out,
                        kPatchColumns);
         continue;
       }
-      decode_along(decoder, tile_.first_column + column, count, stride);
+      decode_rows(decoder, tile_.first_column + column, count, strip_, stride);
       std::fill(strip_ + count * stride, strip_ + kLanes * stride, 0.0F);
-      transpose_rows(strip_, stride, words(), out, kPatchColumns);
+      transpose_rows(strip_, stride, depth_, out, kPatchColumns);
     }
   }
 
   void multiply_left(const Destination& to) const {
     RowDecoder decoder(a_, first_, depth_, scales_);
-    const int64_t stride = round_up(words(), kLanes);
+    const int64_t stride = round_up(depth_, kLanes);
     for (int64_t row = 0; row < tile_.rows; row += kPatchRows) {
       const int64_t rows = std::min<int64_t>(kPatchRows, tile_.rows - row);
-      if (decoder.is_stored_as(kDType)) {
+      if (decoder.is_fp32()) {
         multiply_rows(decoder.in_place(tile_.first_row + row), decoder.stride(), 1, rows, to.at(row, 0));
       } else {
-        decode_along(decoder, tile_.first_row + row, rows, stride);
+        decode_rows(decoder, tile_.first_row + row, rows, strip_, stride);
         multiply_rows(strip_, stride, 1, rows, to.at(row, 0));
       }
     }
@@ -183,9 +152,8 @@ class TileProduct {
   void multiply_left_transposed(const Destination& to) const {
     for (int64_t top = 0; top < tile_.rows; top += kStripRows) {
       const int64_t height = std::min(kStripRows, tile_.rows - top);
-      decode_across({a_, tile_.first_row + top, height, scales_},
-                    [strip = strip_](uint64_t word, uint64_t i)
-                        MANTISSA_INLINE { return strip + word * kStripRows + i; });
+      RowDecoder decoder(a_, tile_.first_row + top, height, scales_);
+      decode_rows(decoder, first_, depth_, strip_, kStripRows);
       for (int64_t row = 0; row < height; row += kPatchRows) {
         multiply_rows(strip_ + row, 1, kStripRows, std::min<int64_t>(kPatchRows, height - row),
                       to.at(top + row, 0));
@@ -195,7 +163,7 @@ class TileProduct {
 
   HWY_NOINLINE void multiply_rows(const float* a, int64_t a_row, int64_t a_step, int64_t rows,
                                   const Destination& to) const {
-    Factors factors{a, a_row, a_step, panels_, kPatchColumns, words()};
+    Factors factors{a, a_row, a_step, panels_, kPatchColumns, depth_};
     for (int64_t column = 0; column < tile_.columns; column += kPatchColumns, factors.b += panel_floats_) {
       const int64_t columns = std::min(kPatchColumns, tile_.columns - column);
       const Destination patch = to.at(0, column);
@@ -203,14 +171,14 @@ class TileProduct {
         for (int64_t i = 0; i < columns; i += 16) patch.out.prefetch(row * patch.out_stride + i);
       }
       if (rows == kPatchRows && columns == kPatchColumns) {
-        multiply_patch<Kind, kPatchRows, kPatchVectors>(factors, [&](const auto& sums) MANTISSA_INLINE {
+        multiply_patch<kPatchRows, kPatchVectors>(factors, [&](const auto& sums) MANTISSA_INLINE {
           for_sums(sums, [patch](int64_t row, int64_t i, Floats sum)
                              MANTISSA_INLINE { patch.write(row, i, sum, Whole{}); });
         });
         continue;
       }
       std::array<float, kPatchRows * kPatchColumns> edge;
-      multiply<Kind>(rows, ceil_div(columns, kLanes), factors, [&](const auto& sums) MANTISSA_INLINE {
+      multiply(rows, ceil_div(columns, kLanes), factors, [&](const auto& sums) MANTISSA_INLINE {
         for_sums(sums, [&](int64_t row, int64_t i, Floats sum)
                            MANTISSA_INLINE { store(sum, &edge[row * kPatchColumns + i]); });
       });
@@ -231,51 +199,45 @@ class TileProduct {
   float* scales_ = nullptr;
 };
 
-template <Word Kind>
-void multiply_in_tiles(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
-                       const GemmOptions& options, const Destination& result) {
-  constexpr int64_t kPerWord = TileProduct<Kind>::kPerWord;
-  const int64_t depth = options.transpose_a ? a.rows : a.columns;
-  const int64_t slab =
-      round_up(ceil_div(depth, ceil_div(depth, kMaxDepth * kPerWord)), QuantizedTensor::kRowPadding);
-  const int64_t cached_columns = core_cache_bytes() / 2 / (slab / kPerWord * size_of(DType::fp32));
-  const TileRules rules{
-      .row_step = options.transpose_a ? kLanes : kPatchRows,
-      .max_rows = 32 * kStripRows,
-      .column_step = kPatchColumns,
-      .max_columns = std::min<int64_t>(cached_columns / kPatchColumns * kPatchColumns, 1024)};
-  for_each_tile(out.rows(), out.columns(), depth, rules, [&](const Tile& tile) {
-    TileProduct<Kind>(a, b, options, tile).compute(depth, slab, result.at(tile.first_row, tile.first_column));
-  });
-}
-
 class Gemm final : public kernels::GemmKernels {
  public:
   void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
             const GemmOptions& options) const override {
     if (options.is_row_product(a)) return cpu::multiply_row(a, b, out, options);
     const Destination result = destination_of(a, b, out, options);
-    const GemmRoute route = choose_gemm_route(a.spec, b.spec, kLanes);
-    if (route == GemmRoute::own_fp32) return multiply_in_tiles<Word::fp32>(a, b, out, options, result);
-#if HWY_TARGET == HWY_AVX3
-    if (route == GemmRoute::own_bf16) return multiply_in_tiles<Word::bf16_pair>(a, b, out, options, result);
-#endif
-    onednn_multiply(a, b, options, dtype_of(route), [&](const Tile& tile, float* sums) {
-      write_sums(sums, tile.columns, tile.rows, tile.columns, result.at(tile.first_row, tile.first_column));
+    if (const GemmRoute route = route_for(a.spec, b.spec); route != GemmRoute::own_fp32) {
+      const DType dtype = route == GemmRoute::onednn_bf16 ? DType::bf16 : DType::fp32;
+      return onednn_multiply(a, b, options, dtype, [&](const Tile& tile, float* sums) {
+        write_sums(sums, tile.columns, tile.rows, tile.columns, result.at(tile.first_row, tile.first_column));
+      });
+    }
+    const int64_t depth = options.transpose_a ? a.rows : a.columns;
+    const int64_t slab = round_up(ceil_div(depth, ceil_div(depth, kMaxDepth)), QuantizedTensor::kRowPadding);
+    const int64_t cached_columns = core_cache_bytes() / 2 / (slab * size_of(DType::fp32));
+    const TileRules rules{
+        .row_step = options.transpose_a ? kLanes : kPatchRows,
+        .max_rows = 32 * kStripRows,
+        .column_step = kPatchColumns,
+        .max_columns = std::min<int64_t>(cached_columns / kPatchColumns * kPatchColumns, 1024)};
+    for_each_tile(out.rows(), out.columns(), depth, rules, [&](const Tile& tile) {
+      TileProduct(a, b, options, tile).compute(depth, slab, result.at(tile.first_row, tile.first_column));
     });
   }
 
   std::string path(const QuantSpec& a, const QuantSpec& b) const override {
-    const GemmRoute route = choose_gemm_route(a, b, kLanes);
-    const ElementFormat multiplied = element_of(dtype_of(route));
-    const std::string_view decoded = a.element == multiplied && b.element == multiplied ? "" : "decoded to ";
-    switch (route) {
-      case GemmRoute::own_fp32:
-        return fmt::format("{}FP32 on {}", decoded, kLanes == 16 ? "AVX-512" : "AVX2");
-      case GemmRoute::own_bf16: return fmt::format("{}BF16 on AVX512-BF16", decoded);
-      case GemmRoute::onednn_fp32: return fmt::format("{}FP32 on oneDNN", decoded);
-      default: return fmt::format("{}BF16 on oneDNN ({})", decoded, bf16_instructions().value_or("emulated"));
-    }
+    const GemmRoute route = route_for(a, b);
+    const bool in_bf16 = route == GemmRoute::onednn_bf16;
+    const ElementFormat multiplied = element_of(in_bf16 ? DType::bf16 : DType::fp32);
+    const char* engine =
+        route == GemmRoute::own_fp32 ? HWY_TARGET == HWY_AVX3 ? "AVX-512" : "AVX2" : "oneDNN";
+    return fmt::format("{}{} {}{}", a.element == multiplied && b.element == multiplied ? "" : "decoded to ",
+                       in_bf16 ? "BF16 on" : "FP32 on", engine,
+                       in_bf16 ? fmt::format(" ({})", bf16_instructions().value_or("emulated")) : "");
+  }
+
+ private:
+  static GemmRoute route_for(const QuantSpec& a, const QuantSpec& b) {
+    return choose_gemm_route(a, b, HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3);
   }
 };
 

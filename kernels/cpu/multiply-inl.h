@@ -17,21 +17,6 @@ constexpr int kPatchRows = 6;
 constexpr int kPatchVectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
 constexpr int64_t kPatchColumns = kPatchVectors * kLanes;
 
-// What each 32 bits of a factor hold: one FP32 value, or the BF16 values of two steps along the depth.
-enum class Word : uint8_t { fp32, bf16_pair };
-
-template <Word Kind>
-HWY_INLINE Floats add_products(Floats left, Floats right, Floats sums) {
-#if HWY_TARGET == HWY_AVX3
-  if constexpr (Kind == Word::bf16_pair) {
-    // Debian 12's Highway has no target with AVX512-BF16.
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sums.raw) : "v"(left.raw), "v"(right.raw));
-    return sums;
-  }
-#endif
-  return hn::MulAdd(left, right, sums);
-}
-
 // Element (row, k) of the left factor is a[row × a_row + k × a_step]; it is read one number at a time, so
 // it may lie in any order. Row k of the right factor starts at b + k × b_step.
 struct Factors {
@@ -43,7 +28,7 @@ struct Factors {
   int64_t depth;
 };
 
-template <Word Kind, int Rows, int Vectors, class Finish>
+template <int Rows, int Vectors, class Finish>
 HWY_NOINLINE void multiply_patch(const Factors& factors, const Finish& finish) {
   std::array<std::array<Floats, Vectors>, Rows> sums;
 #pragma GCC unroll 24
@@ -62,7 +47,7 @@ HWY_NOINLINE void multiply_patch(const Factors& factors, const Finish& finish) {
     for (int row = 0; row < Rows; ++row) {
       const Floats left = splat(a[row * a_row]);
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[row][v] = add_products<Kind>(left, right[v], sums[row][v]);
+      for (int v = 0; v < Vectors; ++v) sums[row][v] = hn::MulAdd(left, right[v], sums[row][v]);
     }
     a += a_step;
     b += b_step;
@@ -79,15 +64,15 @@ HWY_INLINE void for_sums(const std::array<std::array<Floats, Vectors>, Rows>& su
 }
 
 // Multiplies a patch of any size up to the largest, and gives `finish` its sums. The depth is at least 1.
-template <Word Kind = Word::fp32, int Rows = kPatchRows, int Vectors = kPatchVectors, class Finish>
+template <int Rows = kPatchRows, int Vectors = kPatchVectors, class Finish>
 HWY_INLINE void multiply(int64_t rows, int64_t vectors, const Factors& factors, const Finish& finish) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return multiply<Kind, Rows - 1, Vectors>(rows, vectors, factors, finish);
+    if (rows < Rows) return multiply<Rows - 1, Vectors>(rows, vectors, factors, finish);
   }
   if constexpr (Vectors > 1) {
-    if (vectors < Vectors) return multiply<Kind, Rows, Vectors - 1>(Rows, vectors, factors, finish);
+    if (vectors < Vectors) return multiply<Rows, Vectors - 1>(Rows, vectors, factors, finish);
   }
-  multiply_patch<Kind, Rows, Vectors>(factors, finish);
+  multiply_patch<Rows, Vectors>(factors, finish);
 }
 
 // Four floats from each of the rows that are `stride` apart, side by side.

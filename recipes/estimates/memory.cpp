@@ -118,21 +118,18 @@ class Sizes {
   // A CPU thread keeps room for a tile of its GEMM's result, or for a slab of an operand.
   double gemm_workspace(int threads) const {
     if (on_gpu()) return kCublasLtWorkspace;
-    const cpu::GemmRoute route =
-        cpu::choose_gemm_route(recipe_.forward.left.format, recipe_.forward.right.format);
+    const bool own_kernel = cpu::choose_gemm_route(recipe_.forward.left.format, recipe_.forward.right.format,
+                                                   true) == cpu::GemmRoute::own_fp32;
     const double long_side = std::max({tokens_, widest_, work_.head().outputs});
     const double short_side = std::min(std::max(tokens_, width_), std::max(widest_, work_.head().outputs));
-    if (route == cpu::GemmRoute::onednn_bf16)
+    if (!own_kernel)
       return kFp32 * std::min(threads * std::min(long_side, 512.0) * std::min(short_side, 512.0),
                               long_side * short_side);
-    const auto size = static_cast<double>(size_of(cpu::dtype_of(route)));
-    const double slab = 384 * kFp32 / size;
     const double panels =
         std::min(static_cast<double>(cpu::core_cache_bytes()) / 2,
-                 size * std::min(widest_, 1024.0) * std::min(std::max(tokens_, width_), slab));
-    const double partial_sums = compute_ < kFp32 && widest_ > slab
-                                    ? std::min(tokens_, 1536.0 * threads) * std::min(width_, 320.0)
-                                    : 0;
+                 kFp32 * std::min(widest_, 1024.0) * std::min(std::max(tokens_, width_), 384.0));
+    const double partial_sums =
+        compute_ < kFp32 && widest_ > 384 ? std::min(tokens_, 1536.0 * threads) * std::min(width_, 320.0) : 0;
     return threads * panels + partial_sums * kFp32;
   }
 
@@ -174,7 +171,8 @@ class Sizes {
     if (on_gpu())
       return operand.format.block_scale == BlockScale::none || operand.format.block.columns % 128 == 0 ? 0
                                                                                                        : 2;
-    return cpu::choose_gemm_route(operand.format, operand.format) == cpu::GemmRoute::onednn_bf16 ? 2 : 0;
+    return cpu::choose_gemm_route(operand.format, operand.format, true) == cpu::GemmRoute::onednn_bf16 ? 2
+                                                                                                       : 0;
   }
 
   double quantised_weights(bool training) const {

@@ -1,7 +1,5 @@
 #include "kernels/gemm.h"
 
-#include <hwy/detect_targets.h>
-
 #include "kernels/cpu/gemm_route.h"
 #include "kernels/cpu/onednn_gemm.h"
 #include "kernels/threads.h"
@@ -21,11 +19,6 @@ void check_route(GemmRoute route) {
 }
 
 TEST_P(CpuGemm, OurKernelMatchesTheReferenceInEveryFormatAndLayout) { check_route(GemmRoute::own_fp32); }
-
-TEST_P(CpuGemm, OurKernelMatchesTheReferenceInBf16) {
-  if (!cpu::bf16_instructions() || GetParam() != HWY_AVX3) GTEST_SKIP() << "it needs AVX512-BF16";
-  check_route(GemmRoute::own_bf16);
-}
 
 TEST_P(CpuGemm, OneDnnMatchesTheReferenceInFp32) { check_route(GemmRoute::onednn_fp32); }
 

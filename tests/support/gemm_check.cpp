@@ -56,7 +56,7 @@ void check_every_product() {
       check_product("fp32", std::string(name), {1, 21, depth});  // as in generation
   }
   for (const Shape& sizes : {Shape{1, 1, 1}, Shape{1, 67, 5}, Shape{35, 1, 9}, Shape{7, 5, 1},
-                             Shape{33, 90, 801}, Shape{7, 18, 802}, Shape{1600, 9, 40}, Shape{5, 1100, 33}}) {
+                             Shape{33, 90, 801}, Shape{1600, 9, 40}, Shape{5, 1100, 33}}) {
     check_product("fp32", "fp32", sizes);
     check_product("bf16", "bf16", sizes);
     check_product("mxfp6-e3m2", "mxfp4", sizes);
