@@ -24,6 +24,9 @@ using kernels::GemmOptions;
 
 // The reduction axis is cut into slabs of at most this depth, which alone decide the order of the sums.
 constexpr int64_t kMaxDepth = 384;
+// With AVX2's narrow patches, a transposed left operand is read so often that its strip must fit the first
+// cache.
+constexpr int64_t kMaxTransposedDepth = HWY_TARGET == HWY_AVX2 ? 96 : kMaxDepth;
 // Rows of the left operand that are decoded together: whole patches, and whole vectors if transposed.
 constexpr int64_t kStripRows = 48;
 
@@ -72,7 +75,7 @@ Destination destination_of(const QuantizedTensor& a, const QuantizedTensor& b, c
 }
 
 // Computes one tile, slab by slab. A slab of the right operand is packed into panels that stay in the
-// second-level cache, and each few rows of the left operand then meet all of those.
+// cache, and each few rows of the left operand then meet all of those.
 class TileProduct {
  public:
   TileProduct(const QuantizedTensor& a, const QuantizedTensor& b, const GemmOptions& options,
@@ -212,8 +215,9 @@ class Gemm final : public kernels::GemmKernels {
       });
     }
     const int64_t depth = options.transpose_a ? a.rows : a.columns;
-    const int64_t slab = round_up(ceil_div(depth, ceil_div(depth, kMaxDepth)), QuantizedTensor::kRowPadding);
-    const int64_t cached_columns = core_cache_bytes() / 2 / (slab * size_of(DType::fp32));
+    const int64_t slabs = ceil_div(depth, options.transpose_a ? kMaxTransposedDepth : kMaxDepth);
+    const int64_t slab = round_up(ceil_div(depth, slabs), QuantizedTensor::kRowPadding);
+    const int64_t cached_columns = panel_bytes() / (slab * size_of(DType::fp32));
     const TileRules rules{
         .row_step = options.transpose_a ? kLanes : kPatchRows,
         .max_rows = 32 * kStripRows,

@@ -47,9 +47,11 @@ void for_each_tile(int64_t rows, int64_t columns, int64_t depth, const TileRules
   });
 }
 
-int64_t core_cache_bytes() {
-  static const int64_t kBytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 256 << 10, 2 << 20);
-  return kBytes;
+// Half of the second-level cache. A small one would make tiles so narrow that packing the left operand for
+// each costs more than reading from the third level.
+int64_t panel_bytes() {
+  static const int64_t kCache = std::min<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 2 << 20);
+  return kCache >= 1 << 20 ? kCache / 2 : 768 << 10;
 }
 
 }  // namespace mantissa::cpu

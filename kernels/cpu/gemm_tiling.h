@@ -23,7 +23,7 @@ struct TileRules {
 void for_each_tile(int64_t rows, int64_t columns, int64_t depth, const TileRules& rules,
                    FunctionRef<void(const Tile&)> compute);
 
-// The size of one core's second-level cache.
-int64_t core_cache_bytes();
+// How much of the right operand a thread packs at once.
+int64_t panel_bytes();
 
 }  // namespace mantissa::cpu

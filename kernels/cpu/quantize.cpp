@@ -167,13 +167,14 @@ class Band {
         next_blocks += block_.rows;
       }
       uint8_t* codes = bytes + row * padded;
-      for (int64_t i = 0; i < columns; i += kLanes) {
-        Floats v = source.load(row * columns + i);
-        if (i + kLanes > columns) v = first_lanes(v, columns - i);
-        largest = hn::Max(largest, magnitude_of(v));
-        const Ints code = encode(v * load(multipliers + i), row * columns + i);
-        hn::StoreU(hn::TruncateTo(kBytes, hn::BitCast(kWords, code)), kBytes, codes + i);
-      }
+      (source + row * columns).with_known_dtype([&](const Values values) MANTISSA_INLINE {
+        for_lanes(columns, [&](int64_t i, auto count) MANTISSA_INLINE {
+          const Floats v = values.load(i, count);
+          largest = hn::Max(largest, magnitude_of(v));
+          const Ints code = encode(v * load(multipliers + i), row * columns + i);
+          hn::StoreU(hn::TruncateTo(kBytes, hn::BitCast(kWords, code)), kBytes, codes + i);
+        });
+      });
       if (padded > columns) std::memset(codes + columns, 0, padded - columns);
     }
     if (element_.bits < 8) {

@@ -143,6 +143,15 @@ class Values {
   float* fp32() const { return dtype_ == DType::fp32 ? reinterpret_cast<float*>(data_) : nullptr; }
   void prefetch(int64_t index) const { __builtin_prefetch((*this + index).data_); }
 
+  // Calls `use` with a copy whose dtype the compiler knows, which takes the choice out of a loop.
+  template <class Use>
+  HWY_INLINE void with_known_dtype(const Use& use) const {
+    Values known = *this;
+    if (dtype_ != DType::bf16) return use(known);
+    known.dtype_ = DType::bf16;
+    use(known);
+  }
+
   Values operator+(int64_t offset) const {
     Values moved = *this;
     if (data_ != nullptr) moved.data_ += offset * (dtype_ == DType::fp32 ? 4 : 2);

@@ -126,7 +126,7 @@ class Sizes {
       return kFp32 * std::min(threads * std::min(long_side, 512.0) * std::min(short_side, 512.0),
                               long_side * short_side);
     const double panels =
-        std::min(static_cast<double>(cpu::core_cache_bytes()) / 2,
+        std::min(static_cast<double>(cpu::panel_bytes()),
                  kFp32 * std::min(widest_, 1024.0) * std::min(std::max(tokens_, width_), 384.0));
     const double partial_sums =
         compute_ < kFp32 && widest_ > 384 ? std::min(tokens_, 1536.0 * threads) * std::min(width_, 320.0) : 0;
