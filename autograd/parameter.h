@@ -8,14 +8,14 @@
 
 #include <memory>
 #include "autograd/var.h"
-#include "core/philox.h"
 #include "core/pinned.h"
 #include "core/quant_spec.h"
 
 namespace mantissa {
 
-// Fills the flat FP32 tensor `part`, which is on the CPU, with a parameter's starting values from element
-// `noise.first` on.
+struct Noise;
+// Fills the flat FP32 tensor `part`, which is on the CPU, with some of a parameter's starting values; `noise`
+// says which. For values of your own, take `copy_of`.
 using Initializer = std::function<void(const Tensor& part, const Noise& noise)>;
 
 Initializer normal(float deviation);

@@ -3,6 +3,7 @@
 #include "autograd/packed_weight.h"
 #include "autograd/parameter.h"
 #include "core/communicator.h"
+#include "core/philox.h"
 #include "core/quantized_tensor.h"
 
 namespace mantissa {

@@ -236,27 +236,27 @@ std::vector<std::string_view> Precision::presets() {
 
 void Precision::set_scale_rule(ScaleRule rule) {
   set_rule(recipe, rule);
-  for (Override& change : overrides) set_rule(change.recipe, rule);
+  for (RecipeOverride& change : overrides) set_rule(change.recipe, rule);
 }
 
 void Precision::set_group_size(int64_t size) {
   set_group(recipe, size);
-  for (Override& change : overrides) set_group(change.recipe, size);
+  for (RecipeOverride& change : overrides) set_group(change.recipe, size);
 }
 
 bool Precision::is_qat() const {
-  return recipe.straight_through || std::ranges::any_of(overrides, [](const Override& change) {
+  return recipe.straight_through || std::ranges::any_of(overrides, [](const RecipeOverride& change) {
            return change.recipe.straight_through;
          });
 }
 
-Precision Precision::finished() const {
+Precision Precision::at_end() const {
   Precision last = *this;
   last.qat_start = 1;
-  for (Override& change : last.overrides) change.from_step = 1;
+  for (RecipeOverride& change : last.overrides) change.from_step = 1;
   if (!is_qat()) return last;
   last.recipe = as_exported(recipe);
-  for (Override& change : last.overrides) change.recipe = as_exported(change.recipe);
+  for (RecipeOverride& change : last.overrides) change.recipe = as_exported(change.recipe);
   last.compute = fp32;
   last.fallback = {};
   last.masters = true;
@@ -277,7 +277,7 @@ void Precision::validate() const {
           pull.start);
   validate_recipe(recipe);
   bool pulls = GridPull::suits(recipe);
-  for (const Override& change : overrides) {
+  for (const RecipeOverride& change : overrides) {
     require(change.from_step >= 1, "an override's from_step counts from 1, not {}", change.from_step);
     validate_recipe(change.recipe);
     pulls = pulls || GridPull::suits(change.recipe);

@@ -58,7 +58,7 @@ constexpr std::array<std::string_view, 6> kOperandNames{"input",  "weight",   "g
                                                         "weight", "gradient", "input"};
 
 // Another recipe for some layers, or from some step on.
-struct Override {
+struct RecipeOverride {
   std::vector<std::string>
       layers{};  // shell patterns for their names, such as "blocks.0.*"; none for all but the tail
   int64_t from_step = 1;
@@ -91,7 +91,7 @@ struct Precision {
   void set_group_size(int64_t size);
   // As a run in it ends, with every switch made. After quantisation-aware training, that is as the export
   // runs: in FP32, but for the rounded operands.
-  Precision finished() const;
+  Precision at_end() const;
   bool is_qat() const;
   // Throws if it contradicts itself.
   void validate() const;
@@ -106,9 +106,9 @@ struct Precision {
   int64_t qat_start = 1;  // before this step, `straight_through` layers take the fallback
 
   // Which layer takes which recipe; of these three, a later one wins.
-  double fallback_tail = 0;          // this share of the layers, the last ones, takes the fallback
-  std::vector<Override> overrides;   // the last that applies counts
-  std::vector<std::string> exclude;  // patterns for layers that always take the fallback
+  double fallback_tail = 0;               // this share of the layers, the last ones, takes the fallback
+  std::vector<RecipeOverride> overrides;  // the last that applies counts
+  std::vector<std::string> exclude;       // patterns for layers that always take the fallback
 };
 
 }  // namespace mantissa

@@ -64,7 +64,7 @@ PrecisionPlan::PrecisionPlan(Precision precision, const std::vector<Parameter*>&
   std::ranges::copy_if(parameters, std::back_inserter(linear_weights_),
                        [](const Parameter* weight) { return !layer_name(*weight).empty(); });
   require_matching_layers("--exclude", precision_.exclude, parameters);
-  for (const Override& change : precision_.overrides)
+  for (const RecipeOverride& change : precision_.overrides)
     require_matching_layers("the override of", change.layers, parameters);
 
   int64_t before_tail = std::ssize(linear_weights_) -
@@ -91,7 +91,7 @@ std::vector<PrecisionPlan::Phase> PrecisionPlan::phases_of(const Parameter& weig
   const Recipe fallback = uniform(precision_.fallback);
   if (layer_name(weight).empty() || names_layer(precision_.exclude, weight)) return {{1, fallback}};
   std::vector<Phase> phases{{1, in_tail ? fallback : precision_.recipe}};
-  for (const Override& change : precision_.overrides) {
+  for (const RecipeOverride& change : precision_.overrides) {
     if (change.layers.empty() ? in_tail : !names_layer(change.layers, weight)) continue;
     std::erase_if(phases, [&](const Phase& phase) { return phase.from_step >= change.from_step; });
     if (phases.empty() || phases.back().recipe != change.recipe)

@@ -67,7 +67,9 @@ def main() -> None:
                 result = mantissa("eval", "--model", base, *measuring, "--kv-cache", row.split()[1])
                 how, bits = f"--kv-cache {row.split()[1]}", 8 * result["kv_bytes_per_token"] / (2 * 12 * 768)
             else:
-                source: list[object] = [tuned(row, work)] if row.startswith("qat") else [base, *row.split(), *calibration]
+                source: list[object] = (
+                    [tuned(row, work)] if row.startswith("qat") else [base, *row.split(), *calibration]
+                )
                 how, bits = row, mantissa("quantize", "--out", work / "packed", "--model", *source)["bits_per_weight"]
                 result = mantissa("eval", "--model", work / "packed", *measuring)
                 shutil.rmtree(work)

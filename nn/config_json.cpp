@@ -179,7 +179,7 @@ Json gpt2_settings(const TransformerConfig& config) {
           {"n_head", config.heads},
           {"n_embd", config.width},
           {"n_positions", config.context},
-          {"n_inner", config.hidden_width()},
+          {"n_inner", config.mlp_units()},
           {"layer_norm_epsilon", shortest(config.norm_epsilon)},
           {"activation_function",
            std::ranges::find(kActivations, config.activation, &NamedActivation::activation)->name},
@@ -198,7 +198,7 @@ Json llama_settings(const TransformerConfig& config) {
       {"head_dim", config.attention_heads().size},
       {"hidden_size", config.width},
       {"max_position_embeddings", config.context},
-      {"intermediate_size", config.hidden_width()},
+      {"intermediate_size", config.mlp_units()},
       {"rms_norm_eps", shortest(config.norm_epsilon)},
       {"hidden_act", "silu"},
       {"rope_theta", config.rope_theta}};
@@ -232,7 +232,7 @@ std::string config_json(const TransformerConfig& config, const SaveOptions& opti
   // A new model has no special tokens, and `transformers` would assume GPT-2's or Llama's.
   Json json = other_settings.empty() ? Json{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}}
                                      : parse_json_object(other_settings, "the extra settings");
-  json.update(config.is_llama() ? llama_settings(config) : gpt2_settings(config));
+  json.update(config.is_llama_family() ? llama_settings(config) : gpt2_settings(config));
   json["model_type"] = name_of(config.arch);
   json["vocab_size"] = config.vocab;
   json["tie_word_embeddings"] = config.is_tied();

@@ -52,7 +52,7 @@ std::vector<int32_t> generate(Transformer& model, std::span<const int32_t> promp
             "the model is spread over the ranks; save it, and generate from the folder");
   const int64_t context = model.config().context;
   const Device device = model.final_norm->weight.value().device();
-  PrecisionPlan plan(options.precision.finished(), model.parameters(), device);
+  PrecisionPlan plan(options.precision.at_end(), model.parameters(), device);
   const PassScope pass({.seed = options.sampling.seed, .plan = &plan, .rehearses = true});
   const Autocast autocast(plan.precision().compute);
   const NoTape not_training;

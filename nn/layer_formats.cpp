@@ -16,7 +16,7 @@ LayerFormats uniform_formats(const Module& model, const LayerFormat& format,
 }
 
 LayerFormats qat_formats(const Module& model, const Precision& precision) {
-  const PrecisionPlan plan(precision.finished(), model.parameters(), Device::cpu);
+  const PrecisionPlan plan(precision.at_end(), model.parameters(), Device::cpu);
   LayerFormats formats;
   for (const Parameter* weight : model.parameters()) {
     const Recipe* recipe = plan.recipe_of(*weight);

@@ -56,6 +56,7 @@ Adapter::Adapter(Linear& layer, const AdapterOptions& options) : Module(&layer, 
 
 Var Adapter::operator()(const Var& x) {
   std::vector<Var> parts;
+  parts.reserve(pairs.size());
   for (Pair& pair : pairs) parts.push_back(pair.up(pair.down(x) * static_cast<float>(options.scale)));
   return parts.size() == 1 ? parts[0] : concatenate(parts, -1);
 }

@@ -79,10 +79,13 @@ void add_lora(Transformer& model, const LoraOptions& options) {
 
 void save_adapter(const Communicator& ranks, Transformer& model, const std::filesystem::path& folder,
                   const std::string& base_model) {
-  Json config{
-      {"peft_type", "LORA"},   {"task_type", "CAUSAL_LM"}, {"base_model_name_or_path", base_model},
-      {"bias", "none"},        {"lora_dropout", 0.0},      {"fan_in_fan_out", !model.config().is_llama()},
-      {"inference_mode", true}};
+  Json config{{"peft_type", "LORA"},
+              {"task_type", "CAUSAL_LM"},
+              {"base_model_name_or_path", base_model},
+              {"bias", "none"},
+              {"lora_dropout", 0.0},
+              {"fan_in_fan_out", !model.config().is_llama_family()},
+              {"inference_mode", true}};
   std::vector<TensorToWrite> tensors;
   for (const StoredParameter& stored : stored_parameters(model)) {
     if (stored.layer == nullptr || !stored.layer->adapter) continue;

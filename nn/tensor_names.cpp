@@ -57,7 +57,7 @@ void list_gpt2(Transformer& model, Listing& listing) {
 
 void list_llama(Transformer& model, Listing& listing) {
   const Heads heads = model.config().attention_heads();
-  const int64_t hidden = model.config().hidden_width();
+  const int64_t hidden = model.config().mlp_units();
   listing.add(model.token_embedding, "model.embed_tokens");
   for (int layer = 0; Block & block : model.blocks) {
     const std::string prefix = fmt::format("model.layers.{}.", layer++);
@@ -77,7 +77,7 @@ void list_llama(Transformer& model, Listing& listing) {
 
 std::vector<StoredParameter> stored_parameters(Transformer& model) {
   Listing listing;
-  model.config().is_llama() ? list_llama(model, listing) : list_gpt2(model, listing);
+  model.config().is_llama_family() ? list_llama(model, listing) : list_gpt2(model, listing);
   if (model.head) listing.add(*model.head, "lm_head");
   return std::move(listing.parameters);
 }

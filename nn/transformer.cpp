@@ -24,16 +24,17 @@ const TransformerConfig& checked(const TransformerConfig& config) {
 }
 
 NormOptions norm_of(const TransformerConfig& config) {
-  return {config.is_llama() ? NormOptions::Kind::rms : NormOptions::Kind::layer, config.norm_epsilon};
+  return {config.is_llama_family() ? NormOptions::Kind::rms : NormOptions::Kind::layer, config.norm_epsilon};
 }
 
 LinearOptions into_branch(const TransformerConfig& config, bool llama_bias, Split split) {
-  return {.bias = !config.is_llama() || llama_bias, .deviation = kDeviation, .split = std::move(split)};
+  return {
+      .bias = !config.is_llama_family() || llama_bias, .deviation = kDeviation, .split = std::move(split)};
 }
 
 // Smaller, so that the stream's variance does not grow with the number of branches that add to it.
 LinearOptions out_of_branch(const TransformerConfig& config, bool llama_bias, int64_t heads) {
-  return {.bias = !config.is_llama() || llama_bias,
+  return {.bias = !config.is_llama_family() || llama_bias,
           .deviation = kDeviation / std::sqrt(2 * static_cast<float>(config.layers)),
           .split = Split{Split::Along::inputs, heads}};
 }
@@ -45,7 +46,7 @@ Split by_key_heads(const Heads& heads) {
 
 kernels::Activation activation_of(const TransformerConfig& config) {
   using kernels::Unary;
-  if (config.is_llama()) return {.gated = true};
+  if (config.is_llama_family()) return {.gated = true};
   if (config.activation == Activation::gelu_tanh) return {Unary::gelu_tanh};
   if (config.activation == Activation::gelu) return {Unary::gelu_erf};
   return {config.activation == Activation::relu ? Unary::relu : Unary::silu};
@@ -67,11 +68,10 @@ Block::Block(Module* parent, std::string_view name, const TransformerConfig& con
       attention_out(this, "attention_out", config.attention_heads().query_columns(), config.width,
                     out_of_branch(config, config.attention_bias, config.attention_heads().keys)),
       mlp_norm(this, "mlp_norm", config.width, norm_of(config)),
-      mlp_in(this, "mlp_in", config.width, (config.is_llama() ? 2 : 1) * config.hidden_width(),
+      mlp_in(this, "mlp_in", config.width, (config.is_llama_family() ? 2 : 1) * config.mlp_units(),
              into_branch(config, config.mlp_bias,
-                         {.sections = std::vector(config.is_llama() ? 2 : 1, config.hidden_width())})),
-      mlp_out(this, "mlp_out", config.hidden_width(), config.width,
-              out_of_branch(config, config.mlp_bias, 0)),
+                         {.sections = std::vector(config.is_llama_family() ? 2 : 1, config.mlp_units())})),
+      mlp_out(this, "mlp_out", config.mlp_units(), config.width, out_of_branch(config, config.mlp_bias, 0)),
       config_(config) {}
 
 Residual Block::operator()(const Residual& x, const Tensor& turns, LayerCache* cache) {
@@ -80,7 +80,7 @@ Residual Block::operator()(const Residual& x, const Tensor& turns, LayerCache* c
   const Heads heads{all.queries / parts, all.keys / parts, all.size};
   const Normed first = attention_norm.after_adding(x.stream, x.branch);
   Var projected = qkv(first.normed);
-  if (config_.is_llama()) projected = rope(projected, heads, turns);
+  if (config_.is_llama_family()) projected = rope(projected, heads, turns);
   const Normed second = mlp_norm.after_adding(
       first.stream, dropout(attention_out(cache != nullptr ? cache->attend(projected.value(), heads)
                                                            : attention(projected, heads)),
@@ -97,7 +97,7 @@ Transformer::Transformer(Module* parent, std::string_view name, const Transforme
       token_embedding(this, "token_embedding", checked(config).vocab, config.width,
                       {kDeviation, config.padding_token}),
       config_(config) {
-  if (!config.is_llama())
+  if (!config.is_llama_family())
     position_embedding.emplace(this, "position_embedding", config.context, config.width);
   for (int64_t layer = 0; layer < config.layers; ++layer)
     blocks.emplace_back(this, fmt::format("blocks.{}", layer), config);
@@ -119,12 +119,12 @@ Transformer::Embedded Transformer::embed(const Tensor& tokens, int64_t first_pos
     const int64_t length =
         std::min(end + first_position, config_.context);  // with room for generation to go on
     per_position_ =
-        (config_.is_llama() ? rope_table(config_, length) : positions(length)).to(tokens.device());
+        (config_.is_llama_family() ? rope_table(config_, length) : positions(length)).to(tokens.device());
   }
   const Tensor per_position = per_position_.slice(first_position, tokens.columns());
   Var embedded = token_embedding(tokens);
   if (position_embedding) embedded = embedded + (*position_embedding)(per_position);
-  return {{dropout(embedded, config_.dropout)}, config_.is_llama() ? per_position : Tensor()};
+  return {{dropout(embedded, config_.dropout)}, config_.is_llama_family() ? per_position : Tensor()};
 }
 
 Logits Transformer::forward(const Tensor& tokens, KvCache* cache) {

@@ -67,7 +67,7 @@ void TransformerConfig::validate() const {
           "pad_token_id {} is outside the vocabulary of {}", padding_token.value_or(0), vocab);
   require(arch != Architecture::qwen2 || !(attention_bias || mlp_bias),
           "Qwen2 has biases on its queries, keys and values only");
-  if (is_llama()) return validate_rope(*this);
+  if (is_llama_family()) return validate_rope(*this);
   require(kv_heads.value_or(heads) == heads, "--kv-heads needs --arch llama; GPT-2 has no grouped queries");
   require(attention_heads().query_columns() == width, "GPT-2's head size is --width over --heads");
 }
@@ -76,21 +76,21 @@ Heads TransformerConfig::attention_heads() const {
   return {heads, kv_heads.value_or(heads), head_size.value_or(width / heads)};
 }
 
-int64_t TransformerConfig::hidden_width() const {
-  return mlp_width.value_or(is_llama() ? round_up(ceil_div(8 * width, 3), 32) : 4 * width);
+int64_t TransformerConfig::mlp_units() const {
+  return mlp_width.value_or(is_llama_family() ? round_up(ceil_div(8 * width, 3), 32) : 4 * width);
 }
 
 double TransformerConfig::parameter_count() const {
   const auto matrix = [](int64_t rows, int64_t columns, bool bias = false) {
     return static_cast<double>(rows) * static_cast<double>(columns + (bias ? 1 : 0));
   };
-  const bool gpt2 = !is_llama();
+  const bool gpt2 = !is_llama_family();
   const Heads split = attention_heads();
   const double norm = matrix(width, 1, gpt2);
   const double block = 2 * norm + matrix(split.columns(), width, has_qkv_bias()) +
                        matrix(width, split.query_columns(), gpt2 || attention_bias) +
-                       matrix((gpt2 ? 1 : 2) * hidden_width(), width, gpt2 || mlp_bias) +
-                       matrix(width, hidden_width(), gpt2 || mlp_bias);
+                       matrix((gpt2 ? 1 : 2) * mlp_units(), width, gpt2 || mlp_bias) +
+                       matrix(width, mlp_units(), gpt2 || mlp_bias);
   return static_cast<double>(layers) * block + norm +
          matrix((is_tied() ? 1 : 2) * vocab + (gpt2 ? context : 0), width);
 }

@@ -55,11 +55,11 @@ struct TransformerConfig {
   void validate() const;
 
   // Whether it is of Llama's family.
-  bool is_llama() const { return arch != Architecture::gpt2; }
+  bool is_llama_family() const { return arch != Architecture::gpt2; }
   bool has_qkv_bias() const { return arch != Architecture::llama || attention_bias; }
   Heads attention_heads() const;
-  int64_t hidden_width() const;
-  bool is_tied() const { return tied_head.value_or(!is_llama()); }
+  int64_t mlp_units() const;
+  bool is_tied() const { return tied_head.value_or(!is_llama_family()); }
   // A double, because it is asked of models that are too large to build.
   double parameter_count() const;
 };

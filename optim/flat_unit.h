@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/philox.h"
 #include "optim/part.h"
 
 namespace mantissa {

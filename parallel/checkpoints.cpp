@@ -134,7 +134,7 @@ class Checkpoints::Keeper {
   }
 
   void say(const std::string& line) const {
-    options_.say ? options_.say(line) : fmt::print(stderr, "{}\n", line);
+    options_.on_note ? options_.on_note(line) : fmt::print(stderr, "{}\n", line);
   }
 
   // As the first rank sees them.

@@ -25,7 +25,7 @@ struct CheckpointOptions {
   // Runs on every rank, for instance to make logs durable.
   std::function<void()> before_save{};
   // Gets what the user should know, on the first rank. By default that goes to standard error.
-  std::function<void(const std::string&)> say{};
+  std::function<void(const std::string&)> on_note{};
 };
 
 // Saves and restores all of an engine's state, in `run`/checkpoints, which all ranks must see. A run

@@ -57,7 +57,7 @@ Trainer::Trainer(const World& world, Module& model, const EngineOptions& options
       shards_(ModelShards::of(model, world, options.layout, options.precision.compute, options.seed, device)),
       mesh_(shards_->mesh) {
   if (options.precision.is_qat())
-    export_plan_.emplace(options.precision.finished(), model.parameters(), device);
+    export_plan_.emplace(options.precision.at_end(), model.parameters(), device);
   // Between ranks, the hosts agree on each collective as they come to it.
   if (options.cuda_graph && device != Device::cpu && world.size() == 1) replay.emplace(device);
 }

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 #include "core/check.h"
+#include "core/host_device.h"
 
 namespace mantissa {
 

@@ -12,11 +12,11 @@
 namespace mantissa {
 namespace {
 
-constexpr auto kMethods = std::to_array<Named<Method>>({{"rtn", Method::rtn},
-                                                        {"gptq", Method::gptq},
-                                                        {"awq", Method::awq},
-                                                        {"smoothquant", Method::smoothquant},
-                                                        {"atom", Method::atom}});
+constexpr auto kMethods = std::to_array<Named<CompressMethod>>({{"rtn", CompressMethod::rtn},
+                                                                {"gptq", CompressMethod::gptq},
+                                                                {"awq", CompressMethod::awq},
+                                                                {"smoothquant", CompressMethod::smoothquant},
+                                                                {"atom", CompressMethod::atom}});
 constexpr auto kPrunings = std::to_array<Named<Pruning>>({{"none", Pruning::none},
                                                           {"magnitude", Pruning::magnitude},
                                                           {"wanda", Pruning::wanda},
@@ -31,12 +31,12 @@ bool is_plain_integer(const QuantSpec& spec, int bits) {
          spec.zero_point == ZeroPoint::none;
 }
 
-void require_suitable(const LayerFormat& format, Method method) {
+void require_suitable(const LayerFormat& format, CompressMethod method) {
   const std::string_view name = kMethods[static_cast<size_t>(method)].name;
   const QuantSpec& weights = format.weights;
   weights.validate();
   if (!weights.element.packed()) {
-    require(method == Method::rtn && !format.inputs,
+    require(method == CompressMethod::rtn && !format.inputs,
             "--method {} and --activations need a --format of 8 bits or fewer, such as int4, int8 or fp8",
             name);
     return;
@@ -48,13 +48,13 @@ void require_suitable(const LayerFormat& format, Method method) {
             "{} is not a scaled format of 8 bits or fewer; try int8, int4, nf4, fp8, an MX format or nvfp4",
             describe(spec));
   }
-  if (method == Method::smoothquant) {
+  if (method == CompressMethod::smoothquant) {
     require(format.inputs.has_value(),
             "--method smoothquant is for rounded activations; give it --format int8 or fp8, or add "
             "--activations. For "
             "weights alone, take gptq or awq");
   }
-  if (method == Method::atom) {
+  if (method == CompressMethod::atom) {
     require(is_plain_integer(weights, 4) && format.inputs && is_plain_integer(*format.inputs, 4),
             "--method atom makes symmetric int4 weights and activations; give it --format int4, or take gptq "
             "for other formats");
@@ -115,12 +115,12 @@ std::vector<LayerReport> compress_blocks(Transformer& model, const CompressOptio
 
 }  // namespace
 
-Method method_named(std::string_view name) { return row_named(kMethods, name, "--method").value; }
+CompressMethod method_named(std::string_view name) { return row_named(kMethods, name, "--method").value; }
 
 Pruning pruning_named(std::string_view name) { return row_named(kPrunings, name, "--sparse").value; }
 
 bool CompressOptions::needs_calibration() const {
-  return method != Method::rtn || pruning == Pruning::wanda || pruning == Pruning::sparsegpt ||
+  return method != CompressMethod::rtn || pruning == Pruning::wanda || pruning == Pruning::sparsegpt ||
          std::ranges::any_of(formats, [](const auto& layer) { return has_static_scale(layer.second); });
 }
 

@@ -12,16 +12,16 @@
 namespace mantissa {
 
 // How weights are brought onto their format's grid. All but `rtn`, which rounds to nearest, need calibration.
-enum class Method : uint8_t { rtn, gptq, awq, smoothquant, atom };
+enum class CompressMethod : uint8_t { rtn, gptq, awq, smoothquant, atom };
 // What decides which two of every four weights become zero. `wanda` and `sparsegpt` need calibration.
 enum class Pruning : uint8_t { none, magnitude, wanda, sparsegpt };
 
-Method method_named(std::string_view name);
+CompressMethod method_named(std::string_view name);
 Pruning pruning_named(std::string_view name);
 
 struct CompressOptions {
   LayerFormats formats{};  // a layer whose weights' format is wider than a byte is only pruned
-  Method method = Method::rtn;
+  CompressMethod method = CompressMethod::rtn;
   Pruning pruning = Pruning::none;
   Batches calibration{};  // only the inputs are read
 

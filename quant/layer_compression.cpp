@@ -53,11 +53,11 @@ LayerReport LayerCompression::run(const InputSource& source, int64_t first_to_cl
     layer_.weight.assign(copy_of(weights_));
     return report_;
   }
-  const Method method = options_.method;
-  if (method == Method::awq || method == Method::smoothquant) smooth(source, first_to_clip);
-  if (method == Method::atom) split_off_outliers();
+  const CompressMethod method = options_.method;
+  if (method == CompressMethod::awq || method == CompressMethod::smoothquant) smooth(source, first_to_clip);
+  if (method == CompressMethod::atom) split_off_outliers();
   if (packed_.pieces.empty()) packed_.pieces.push_back(piece_of(format_, {}));
-  if (method == Method::gptq || method == Method::atom) round_with_compensation();
+  if (method == CompressMethod::gptq || method == CompressMethod::atom) round_with_compensation();
 
   report_.bytes = packed_.bytes();
   measure(kernels::dequantize(PackedWeight{packed_.pieces}.to(options_.device).matrix()));
@@ -108,7 +108,7 @@ void LayerCompression::prune() {
 
 void LayerCompression::smooth(const InputSource& source, int64_t first_to_clip) {
   if (!is_guided("rounded without smoothing")) return;
-  const bool awq = options_.method == Method::awq;
+  const bool awq = options_.method == CompressMethod::awq;
   if (inputs_.tokens < weights_.columns())
     report_.fallbacks.push_back(fmt::format("{}smoothed by only {}, fewer than its input channels",
                                             awq ? "not clipped, and " : "",

@@ -81,9 +81,9 @@ InputSource::InputSource(Block& block, const TransformerConfig& config, const Li
     head_size_ = heads.size;
     sharing_heads_ = heads.queries / heads.keys;
   }
-  if (&layer == &block.mlp_out && (config.is_llama() || config.activation == Activation::relu)) {
+  if (&layer == &block.mlp_out && (config.is_llama_family() || config.activation == Activation::relu)) {
     take(block.mlp_in);
-    first_output_ = config.is_llama() ? config.hidden_width() : 0;
+    first_output_ = config.is_llama_family() ? config.mlp_units() : 0;
   }
 }
 

@@ -43,7 +43,7 @@ RunSettings precision_settings(const Precision& precision) {
     recipe += fmt::format(" pull {} {}", precision.pull.strength, precision.pull.start);
   if (precision.qat_start > 1) recipe += fmt::format(" qat from {}", precision.qat_start);
   if (precision.fallback_tail > 0) recipe += fmt::format(" tail {}", precision.fallback_tail);
-  for (const Override& change : precision.overrides)
+  for (const RecipeOverride& change : precision.overrides)
     recipe += fmt::format(" [{}] {}{}", fmt::join(change.layers, " "), change.from_step,
                           spelling_of(change.recipe));
   const std::set<std::string> excluded(precision.exclude.begin(), precision.exclude.end());

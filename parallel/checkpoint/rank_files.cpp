@@ -7,6 +7,8 @@
 #include "core/check.h"
 #include "core/checksum.h"
 #include "core/files.h"
+#include "core/host_device.h"
+#include "core/philox.h"
 
 namespace mantissa {
 namespace {

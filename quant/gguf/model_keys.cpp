@@ -90,7 +90,7 @@ void add_vocabulary(const Tokenizer& tokenizer, int64_t size, Metadata& metadata
 void add_architecture(const TransformerConfig& config, Metadata& metadata) {
   const std::string_view arch = name_of(config.arch);
   const Heads heads = config.attention_heads();
-  require(config.is_llama() || config.activation == Activation::gelu_tanh,
+  require(config.is_llama_family() || config.activation == Activation::gelu_tanh,
           "llama.cpp's GPT-2 has only the activation gelu_new");
   require(
       config.arch != Architecture::qwen2 || (heads.query_columns() == config.width && !config.rope_scaling &&
@@ -103,9 +103,9 @@ void add_architecture(const TransformerConfig& config, Metadata& metadata) {
   add("block_count", config.layers);
   add("context_length", config.context);
   add("embedding_length", config.width);
-  add("feed_forward_length", config.hidden_width());
+  add("feed_forward_length", config.mlp_units());
   add("attention.head_count", heads.queries);
-  if (!config.is_llama()) return add("attention.layer_norm_epsilon", config.norm_epsilon);
+  if (!config.is_llama_family()) return add("attention.layer_norm_epsilon", config.norm_epsilon);
   add("attention.head_count_kv", heads.keys);
   add("attention.layer_norm_rms_epsilon", config.norm_epsilon);
   for (const char* key : {"attention.key_length", "attention.value_length", "rope.dimension_count"})

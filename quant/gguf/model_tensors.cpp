@@ -47,7 +47,7 @@ class Listing {
 
   void add_llama_projections(mantissa::Block& layers, const TransformerConfig& config) {
     const Heads heads = config.attention_heads();
-    const int64_t queries = heads.query_columns(), keys = heads.key_columns(), hidden = config.hidden_width();
+    const int64_t queries = heads.query_columns(), keys = heads.key_columns(), hidden = config.mlp_units();
     const auto turned = [&](const std::vector<int32_t>& rows) {
       return config.arch == Architecture::llama ? interleaved(rows, heads.size) : rows;
     };
@@ -84,7 +84,7 @@ std::vector<ModelTensor> tensors_of(Transformer& model) {
     ++listing.block;
     listing.add(layers.attention_norm, "attn_norm");
     listing.add(layers.mlp_norm, "ffn_norm");
-    if (model.config().is_llama()) {
+    if (model.config().is_llama_family()) {
       listing.add_llama_projections(layers, model.config());
     } else {
       listing.add(layers.qkv, "attn_qkv");

@@ -1,4 +1,5 @@
 #include "recipes/analysis/chart.h"
+#include "core/host_device.h"
 
 #include <fmt/format.h>
 

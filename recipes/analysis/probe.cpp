@@ -49,7 +49,7 @@ Precision with_only(Precision precision, size_t gemm) {
     recipe = exact;
   };
   keep_one(precision.recipe);
-  for (Override& change : precision.overrides) keep_one(change.recipe);
+  for (RecipeOverride& change : precision.overrides) keep_one(change.recipe);
   precision.compute = DType::fp32;
   precision.fallback = {};
   precision.masters = true;

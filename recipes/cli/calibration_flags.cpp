@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "core/device_runtime.h"
+#include "core/host_device.h"
 #include "core/text.h"
 #include "recipes/cli/flag_values.h"
 

@@ -37,7 +37,7 @@ Result measure(const Arguments& arguments, const World& world) {
   const Device device = choose_hardware(world, arguments.flags);
   const Precision precision =
       precision_named(arguments.precision, MergedConfig(arguments.config_file, arguments.flags).config())
-          .finished();
+          .at_end();
   Status status(world);
   const ModelFolder folder = open_model(arguments.model, status);
   const TransformerConfig& config = folder.config();
@@ -58,10 +58,7 @@ Result measure(const Arguments& arguments, const World& world) {
   load_frozen(folder, arguments.adapter, model);
   Engine engine(world, model, {.precision = precision, .device = device});
   status.say_hardware(device, arguments.flags.device());
-  if (!folder.qat_formats().empty() && !precision.is_qat())
-    status.note(
-        "these are the unrounded weights of a QAT run; `mantissa quantize` makes the model that "
-        "it trained");
+  say_if_unrounded(folder, precision, status);
 
   if (lower_case(arguments.kv_cache).starts_with("kivi") && context <= 128)
     status.note("KIVI keeps up to 64 of the newest tokens in FP16, which is much of so short a --context");

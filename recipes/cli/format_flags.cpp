@@ -53,10 +53,10 @@ QuantSpec scaled_by(QuantSpec spec, ActivationScale scale) {
   return spec;
 }
 
-LayerFormat changed(LayerFormat format, const FormatFlags& flags, Method method) {
+LayerFormat changed(LayerFormat format, const FormatFlags& flags, CompressMethod method) {
   const QuantSpec weights = format.weights = changed_weights(format.weights, flags);
-  const bool implied = method == Method::atom ||
-                       (method == Method::smoothquant && weights.element.bits == 8) ||
+  const bool implied = method == CompressMethod::atom ||
+                       (method == CompressMethod::smoothquant && weights.element.bits == 8) ||
                        !flags.activation_scale.empty();
   if (lower_case(flags.activations) == "none") return {weights};
   if (!flags.activations.empty() || (implied && !format.inputs)) {

@@ -94,7 +94,7 @@ Json to_json(const Precision& precision) {
                {"masters", precision.masters},
                {"pull", {{"strength", precision.pull.strength}, {"start", precision.pull.start}}},
                {"overrides", Json::array()}});
-  for (const Override& change : precision.overrides)
+  for (const RecipeOverride& change : precision.overrides)
     json["overrides"]
         .emplace_back(to_json(change.recipe))
         .update({{"layers", change.layers}, {"from_step", change.from_step}});
@@ -127,7 +127,7 @@ void print_preset(const Precision& precision) {
                100 * precision.pull.start, precision.pull.strength);
   fmt::print("\n");
   print_recipe(precision.recipe);
-  for (const Override& change : precision.overrides) {
+  for (const RecipeOverride& change : precision.overrides) {
     fmt::print("\nfrom step {}, in {}{}:\n", change.from_step, change.layers.empty() ? "all layers" : "",
                fmt::join(change.layers, " "));
     print_recipe(change.recipe);

@@ -41,7 +41,7 @@ GenerateOptions options_of(const Arguments& arguments, const TrainConfig& config
   options.tokens = arguments.tokens.value_or(options.tokens);
   // Without a tokenizer the ids are bytes, and a config's end token is only its class's default.
   if (!arguments.ignore_end && folder.has_tokenizer()) options.end_tokens = folder.end_tokens();
-  options.precision = precision_named(arguments.precision, config).finished();
+  options.precision = precision_named(arguments.precision, config).at_end();
   options.kv_cache = arguments.kv_cache;
   return options;
 }
@@ -65,6 +65,7 @@ void run(const Arguments& arguments, const World& world) {
   const std::vector<int32_t> prompt = prompt_tokens(arguments.prompt, folder, tokenizer);
   say_unknown_bytes(tokenizer.unknown_bytes(arguments.prompt), status);
   GenerateOptions options = options_of(arguments, config, folder);
+  say_if_unrounded(folder, options.precision, status);
   check_generation(folder.config(), prompt, options);
 
   Transformer model(folder.config());

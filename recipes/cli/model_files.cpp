@@ -19,6 +19,12 @@ ModelFolder open_model(const std::string& path, Status& status) {
   return folder;
 }
 
+void say_if_unrounded(const ModelFolder& folder, const Precision& precision, Status& status) {
+  if (folder.qat_formats().empty() || precision.is_qat()) return;
+  status.note(
+      "these are the unrounded weights of a QAT run; `mantissa quantize` makes the model that it trained");
+}
+
 Corpus open_corpus(const std::vector<std::filesystem::path>& paths, int64_t vocab, const ModelFolder* folder,
                    Status& status) {
   const bool tokenizes = folder != nullptr && !std::ranges::all_of(paths, is_token_file);

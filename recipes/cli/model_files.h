@@ -1,5 +1,6 @@
 #pragma once
 
+#include "autograd/precision.h"
 #include "nn/model_folder.h"
 #include "recipes/cli/status.h"
 #include "recipes/data/corpus.h"
@@ -9,6 +10,8 @@ namespace mantissa::cli {
 
 // That of --model, whose notes are said.
 ModelFolder open_model(const std::string& path, Status& status);
+
+void say_if_unrounded(const ModelFolder& folder, const Precision& precision, Status& status);
 
 // Text goes through the folder's tokenizer, if there is a folder. Token files work without reading that.
 Corpus open_corpus(const std::vector<std::filesystem::path>& paths, int64_t vocab, const ModelFolder* folder,

@@ -122,7 +122,7 @@ void probe(const Arguments& arguments, const World& world) {
   const TrainConfig config = MergedConfig(arguments.config_file, arguments.flags).config();
 
   std::vector<Precision> precisions = precisions_listed(config);
-  std::ranges::transform(precisions, precisions.begin(), &Precision::finished);
+  std::ranges::transform(precisions, precisions.begin(), &Precision::at_end);
   const Device device = choose_hardware(world, config);
   Status status(world);
   const ModelFolder folder = open_model(arguments.model, status);

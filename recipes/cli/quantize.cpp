@@ -38,7 +38,7 @@ CompressOptions options_of(const Arguments& arguments, const ModelFolder& folder
   require(!options.needs_calibration() || !arguments.calibration.data.empty(),
           "{} needs some text to calibrate on; name it with --data. Without any, --method rtn and --sparse "
           "magnitude work",
-          options.method != Method::rtn
+          options.method != CompressMethod::rtn
               ? "--method " + arguments.method
               : (options.pruning > Pruning::magnitude ? "--sparse " + arguments.sparse : "a static scale"));
   return options;
@@ -49,11 +49,11 @@ std::string obstacle_to_engines(const Transformer& model) {
   for (const Parameter* weight : model.parameters()) {
     const std::optional<PackedWeight> packed = ParameterHome::of(*weight).packed();
     if (!packed) continue;
-    if (!model.config().is_llama())
+    if (!model.config().is_llama_family())
       return "compressed-tensors has no packed form of GPT-2's Conv1D layers; `mantissa export` makes a GGUF "
              "file";
     if (LayerPacking::of(*packed).storage == Storage::own)
-      return "compressed-tensors has no such format; it has int4, int8, fp8, mxfp8, mxfp4 and nvfp4";
+      return "compressed-tensors has no such format; it has int4, int8, fp8, the MX floats and nvfp4";
     const QuantizedTensor& matrix = packed->pieces[0].matrix;
     if (const int64_t group = matrix.spec.block.columns; group > 1 && matrix.columns % group != 0)
       return fmt::format(
@@ -85,8 +85,9 @@ std::vector<std::string> notes_on(const Transformer& model, const ModelFolder& f
     notes.push_back(fmt::format("fallback in {}: {}",
                                 layers.size() == 1 ? layers[0] : counted(std::ssize(layers), "layer"),
                                 fallback));
-  if (!folder.qat_formats().empty() && (options.formats != folder.qat_formats() ||
-                                        options.method != Method::rtn || options.pruning != Pruning::none))
+  if (!folder.qat_formats().empty() &&
+      (options.formats != folder.qat_formats() || options.method != CompressMethod::rtn ||
+       options.pruning != Pruning::none))
     notes.emplace_back(
         "these are not the values that its QAT trained on; for those, give only --model and --out");
   if (const std::string obstacle = obstacle_to_engines(model); !obstacle.empty()) {

@@ -70,13 +70,14 @@ class Run {
     const bool resume = options_.resume;
     const bool allow_changes = options_.allow_changes;
     folder_ = RunFolder::chosen(world_, config_);
-    checkpoints_.emplace(engine_, folder_,
-                         CheckpointOptions{.every = config_.save_every(),
-                                           .keep = config_.keep(),
-                                           .settings = inputs_.settings(),
-                                           .allow_changes = allow_changes,
-                                           .before_save = [this] { sync_logs(); },
-                                           .say = [this](const std::string& line) { status_.note(line); }});
+    checkpoints_.emplace(
+        engine_, folder_,
+        CheckpointOptions{.every = config_.save_every(),
+                          .keep = config_.keep(),
+                          .settings = inputs_.settings(),
+                          .allow_changes = allow_changes,
+                          .before_save = [this] { sync_logs(); },
+                          .on_note = [this](const std::string& line) { status_.note(line); }});
     if (resume) first_step_ = checkpoints_->resume_or_start();
     require(first_step_ <= config_.steps(), "the run in {} has made {} steps, which is more than --steps {}",
             folder_, first_step_, config_.steps());

@@ -31,7 +31,7 @@ void require_agreement(const TrainConfig& config, const TransformerConfig& model
   check("--heads", config.has_heads(), config.heads(), model.heads);
   check("--kv-heads", config.has_kv_heads(), config.kv_heads(), model.attention_heads().keys);
   check("--width", config.has_width(), config.width(), model.width);
-  check("--mlp-width", config.has_mlp_width(), config.mlp_width(), model.hidden_width());
+  check("--mlp-width", config.has_mlp_width(), config.mlp_width(), model.mlp_units());
   check("--vocab", config.has_vocab(), config.vocab(), model.vocab);
   check("--tied-head", config.has_tied_head(), config.tied_head(), model.is_tied());
 }
@@ -47,7 +47,8 @@ Layout layout_of(const TrainConfig& config) {
 std::optional<LoraOptions> lora_of(const TrainConfig& config, const Precision& precision) {
   if (!config.has_lora() && !config.qlora()) return {};
   require(!precision.is_qat(),
-          "--precision {} trains the weights that LoRA freezes; leave one out, or try --qlora",
+          "--precision {} trains the weights that LoRA freezes; leave one of the two out, or take --qlora in "
+          "bf16",
           precision.name);
   require(!config.keep_zeros(),
           "--keep-zeros cannot hold with LoRA, since merging an adapter fills the zeros");
@@ -142,7 +143,7 @@ RunSettings RunPlan::settings(const TrainConfig& config, const Corpus& training)
   add("--heads", model.heads);
   add("--kv-heads", model.attention_heads().keys);
   add("--width", model.width);
-  add("--mlp-width", model.hidden_width());
+  add("--mlp-width", model.mlp_units());
   add("--context", windows.context);
   add("--vocab", model.vocab);
   add("--tied-head", model.is_tied());

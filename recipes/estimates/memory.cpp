@@ -110,7 +110,7 @@ class Sizes {
   Memory in_the_export() const {
     const auto parts = static_cast<double>(work_.layout.tensor_parallel);
     const double gathering = (work_.slices() > 1 ? 1 : 0) + (parts > 1 ? 2 * parts : 0);
-    const double writing = std::min(gathering, parts) + (work_.model.is_llama() ? 0 : parts);
+    const double writing = std::min(gathering, parts) + (work_.model.is_llama_family() ? 0 : parts);
     return {.workspace = kFp32 * std::max(largest_ * std::max(gathering, writing),
                                           work_.slices() > 1 ? work_.head().elements() : 0)};
   }

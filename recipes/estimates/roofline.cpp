@@ -91,7 +91,6 @@ double GpuSheet::peak_for(const GemmSpec& gemm) const {
                     cuda::choose_gemm_route(gemm.left.format, gemm.right.format, capability)));
 }
 
-std::span<const GpuSheet> known_gpus() { return kGpus; }
 const GpuSheet& gpu_named(std::string_view name) { return row_named(kGpus, name, "--gpu"); }
 
 Traffic traffic_of(const Workload& work) {

@@ -22,7 +22,6 @@ struct GpuSheet {
 
 constexpr int64_t kGpusPerNode = 8;
 
-std::span<const GpuSheet> known_gpus();
 const GpuSheet& gpu_named(std::string_view name);
 
 // Bytes that one rank sends in a step, as on a ring.

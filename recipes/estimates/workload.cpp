@@ -35,10 +35,10 @@ double Workload::travelling_bytes() const {
 std::array<Matrix, 4> Workload::block() const {
   const auto part = [&](int64_t size) { return static_cast<double>(parts_of(size, layout.tensor_parallel)); };
   const Heads heads = model.attention_heads();
-  const double hidden = part(model.hidden_width());
+  const double hidden = part(model.mlp_units());
   return {{{part(heads.columns()), width()},
            {width(), part(heads.query_columns())},
-           {(model.is_llama() ? 2 : 1) * hidden, width()},
+           {(model.is_llama_family() ? 2 : 1) * hidden, width()},
            {width(), hidden}}};
 }
 
@@ -50,12 +50,12 @@ double Workload::block_elements() const {
 
 double Workload::table_elements() const {
   return (model.is_tied() ? 1 : 2) * head().elements() +
-         (model.is_llama() ? 0 : static_cast<double>(model.context) * width());
+         (model.is_llama_family() ? 0 : static_cast<double>(model.context) * width());
 }
 
 double Workload::vector_elements() const {
   const auto [qkv, attention_out, mlp_in, mlp_out] = block();
-  const bool gpt2 = !model.is_llama();
+  const bool gpt2 = !model.is_llama_family();
   return (2 * layers() + 1) * width() * (gpt2 ? 2 : 1) +
          layers() * ((model.has_qkv_bias() ? qkv.outputs : 0) + (gpt2 || model.attention_bias ? width() : 0) +
                      (gpt2 || model.mlp_bias ? mlp_in.outputs + width() : 0));

@@ -18,7 +18,7 @@ class Checkpoint : public Workspace {
                   const TransformerConfig& config = kTinyGpt2) {
     TinyTraining run(config, options);
     saving.every = 1;
-    saving.say = [this](const std::string& line) { said_ += line + "\n"; };
+    saving.on_note = [this](const std::string& line) { said_ += line + "\n"; };
     Checkpoints checkpoints(run.engine, at("run"), saving);
     resumed_at_ = checkpoints.resume_or_start();
     while (run.engine.steps() < up_to_step) {
@@ -60,7 +60,7 @@ TEST_F(Checkpoint, KeepsItsPlaceInTheRingOfMaxima) {
     Engine engine(world, layer, {.precision = Precision("fp8-delayed"), .optimizer = {.lr = 0}});
     std::optional<Checkpoints> checkpoints;
     if (saves)
-      checkpoints.emplace(engine, at("run"), CheckpointOptions{.say = [](const std::string& /*line*/) {}})
+      checkpoints.emplace(engine, at("run"), CheckpointOptions{.on_note = [](const std::string& /*line*/) {}})
           .resume_or_start();
     Doubles outputs;
     while (engine.steps() < end) {
@@ -150,7 +150,7 @@ TEST_F(Checkpoint, AnEarlierRunsAreNeverMixedWithANewOnes) {
 TEST_F(Checkpoint, SignalsMakeASaveDue) {
   TinyTraining training(kTinyGpt2, {});
   Checkpoints checkpoints(training.engine, at("run"),
-                          {.every = 0, .say = [](const std::string& /*line*/) {}});
+                          {.every = 0, .on_note = [](const std::string& /*line*/) {}});
   for (const int signal : {0, SIGUSR1, 0}) {
     training.step();
     std::raise(signal);
@@ -177,7 +177,7 @@ TEST_F(RanksWithCheckpoints, ResumeInAnyLayoutFromAnyOther) {
     SCOPED_TRACE(describe(layout, world.size()));
     options.layout = layout;
     TinyTraining run(config, options);
-    Checkpoints checkpoints(run.engine, folder, {.say = [](const std::string& /*line*/) {}});
+    Checkpoints checkpoints(run.engine, folder, {.on_note = [](const std::string& /*line*/) {}});
     const int64_t step = checkpoints.resume_or_start();
     EXPECT_EQ(step, unbroken.engine.steps());
     EXPECT_EQ(run.engine.samples(), unbroken.engine.samples());

@@ -81,10 +81,10 @@ TEST_F(Compression, GptqAndAwqBeatRoundingOnEveryKindOfGrid) {
     SCOPED_TRACE(describe(format.weights));
     const TransformerConfig& config = format == asymmetric ? kTinyGpt2 : kTinyLlama;
     const double rounded = error_of(config, format, {});
-    EXPECT_LT(error_of(config, format, {.method = Method::gptq}), 0.9 * rounded);
+    EXPECT_LT(error_of(config, format, {.method = CompressMethod::gptq}), 0.9 * rounded);
     EXPECT_EQ(reports_[0].fallbacks, Words());
     if (format.weights.block_scale == BlockScale::fp32) {
-      EXPECT_LT(error_of(config, format, {.method = Method::awq}), 0.9 * rounded);
+      EXPECT_LT(error_of(config, format, {.method = CompressMethod::awq}), 0.9 * rounded);
     }
     if (on_cuda() && format == asymmetric) break;  // the emulator is slow
   }
@@ -95,14 +95,14 @@ TEST_F(Compression, SmoothingRescuesOneScaleForAllActivations) {
     const LayerFormat w8a8{format_named("int8"), kStaticInt8};
     const double plain = error_of(config, w8a8, {});
     EXPECT_GT(plain, 1.2 * error_of(config, {w8a8.weights}, {}));
-    EXPECT_LT(error_of(config, w8a8, {.method = Method::smoothquant}), 0.8 * plain);
+    EXPECT_LT(error_of(config, w8a8, {.method = CompressMethod::smoothquant}), 0.8 * plain);
   }
 }
 
 TEST_F(Compression, FixedSmoothingDividesTheNormAsThePaperSays) {
   const auto model = with_outliers(kTinyLlama);
   Block& block = model->blocks[0];
-  const Batch batch = learnable_batch(6, 1);
+  Batch batch = learnable_batch(6, 1);
   const Matrix x = Matrix::of(block.attention_norm(model->token_embedding(batch.inputs.to(device()))).value())
                        .transposed();
   const Matrix w = Matrix::of(block.qkv.weight.value()).transposed();
@@ -110,7 +110,7 @@ TEST_F(Compression, FixedSmoothingDividesTheNormAsThePaperSays) {
     return largest_magnitude({m.values.begin(), m.values.begin() + m.columns});
   };
   compress(*model, {.formats = {{"blocks.0.qkv", format_of("int8", "int8")}},
-                    .method = Method::smoothquant,
+                    .method = CompressMethod::smoothquant,
                     .calibration = {1, [&](int64_t /*index*/) { return batch; }},
                     .smoothing = 0.75,
                     .device = device()});
@@ -125,7 +125,7 @@ TEST_F(Compression, SmoothingDoesNotAmplifyAChannelThatCalibrationSawAtRest) {
   before[5] = 1e-3F;
   gains.assign(copy_of(Tensor::from_floats({kTinyLlama.width}, before)));
   compress(*model, {.formats = {{"blocks.0.qkv", format_of("int8", "int8")}},
-                    .method = Method::smoothquant,
+                    .method = CompressMethod::smoothquant,
                     .calibration = {1, [](int64_t /*index*/) { return learnable_batch(6, 1); }},
                     .smoothing = 1,
                     .device = device()});
@@ -136,14 +136,14 @@ TEST_F(Compression, SmoothingDoesNotAmplifyAChannelThatCalibrationSawAtRest) {
 TEST_F(Compression, AtomKeepsItsOutliersInEightBits) {
   const LayerFormat w4a4 = format_of("int4", "int4");
   const double rounded = error_of(kTinyLlama, w4a4, {});
-  EXPECT_LT(error_of(kTinyLlama, w4a4, {.method = Method::atom, .outliers = 4}), 0.6 * rounded);
+  EXPECT_LT(error_of(kTinyLlama, w4a4, {.method = CompressMethod::atom, .outliers = 4}), 0.6 * rounded);
 }
 
 TEST_F(Compression, CalibratedPruningBeatsMagnitudeAndSurvivesGptq) {
   const double by_magnitude = error_of(kTinyLlama, format_of("fp32"), {.pruning = Pruning::magnitude});
   for (const Pruning pruning : {Pruning::wanda, Pruning::sparsegpt})
     EXPECT_LT(error_of(kTinyLlama, format_of("fp32"), {.pruning = pruning}), 0.9 * by_magnitude);
-  error_of(kTinyLlama, format_of("int4"), {.method = Method::gptq, .pruning = Pruning::wanda});
+  error_of(kTinyLlama, format_of("int4"), {.method = CompressMethod::gptq, .pruning = Pruning::wanda});
   for (const Linear* layer : model_->blocks[0].linears()) EXPECT_TRUE(is_pruned(layer->weight.value()));
 }
 
@@ -165,7 +165,8 @@ TEST_F(Compression, PoorCalibrationGivesFiniteWeightsAndSaysSo) {
   const Batches eight{1, [](int64_t /*index*/) {
                         return Batch{Tensor::from_ints({1, 8}, {1, 2, 3, 4, 5, 6, 7, 8})};
                       }};
-  for (const Method method : {Method::gptq, Method::awq, Method::smoothquant, Method::atom}) {
+  for (const CompressMethod method :
+       {CompressMethod::gptq, CompressMethod::awq, CompressMethod::smoothquant, CompressMethod::atom}) {
     for (const auto& [calibration, words] : {std::pair(constant, "1 distinct token"), {eight, "8 tokens"}}) {
       EXPECT_LT(
           error_of(kTinyLlama, format_of("int4", "int4"), {.method = method, .calibration = calibration}), 1);
@@ -183,7 +184,7 @@ TEST_F(Compression, ADeadChannelOrLayerDoesNoHarm) {
   const Doubles exact = logits_of(*model);
   const auto reports =
       compress(*model, {.formats = uniform_formats(*model, {format_named("int8"), kStaticInt8}),
-                        .method = Method::smoothquant,
+                        .method = CompressMethod::smoothquant,
                         .calibration = {1, [](int64_t /*index*/) { return learnable_batch(8, 1); }},
                         .device = device()});
   EXPECT_TRUE(close(logits_of(*model), exact, 0.05));
