@@ -51,8 +51,9 @@ void with_function(Unary op, const Use& use) {
       return use([](Floats x) MANTISSA_INLINE { return Tangent{hn::Sqrt(x), splat(0.5F) / hn::Sqrt(x)}; });
     case Unary::tanh:
       return use([](Floats x) MANTISSA_INLINE {
-        return Tangent{hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(kFloats, x)),
-                       splat(4) * sigmoid(x + x).slope};
+        return Tangent{
+            hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(kFloats, hn::IfThenZeroElse(hn::IsNaN(x), x))),
+            splat(4) * sigmoid(x + x).slope};
       });
     case Unary::relu:
       return use([](Floats x) MANTISSA_INLINE {
