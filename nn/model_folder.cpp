@@ -90,6 +90,10 @@ ModelFolder::ModelFolder(const std::filesystem::path& path) : path_(path) {
   qat_formats_ = std::move(parsed.qat_formats);
   extras_.settings = std::move(parsed.other_settings);
   weights_ = std::make_shared<WeightFiles>(path);
+  // Before a model is built, since even an empty layer takes memory.
+  require(config_.layers <= std::ssize(weights_->tensors()),
+          "{} has only {} tensors, but config.json calls for {} layers", weights_->path(),
+          weights_->tensors().size(), config_.layers);
   for (const char* name : kCompanionFiles) {
     // A link to nothing is an error, not a model without that file.
     if (exists(symlink_status(path / name, absent)))

@@ -156,6 +156,7 @@ TEST_F(Folders, SettingsThatAreNotAppliedAreNoted) {
 TEST_F(Folders, EveryTensorMustFit) {
   EXPECT_TRUE(refused(with_config("gpt2", R"({"n_layer": 1})"), {"transformer.h.1.", "no place"}));
   EXPECT_TRUE(refused(with_config("gpt2", R"({"n_layer": 3})"), {"transformer.h.2.ln_1.weight", "missing"}));
+  EXPECT_TRUE(refused(with_config("gpt2", R"({"n_layer": 65536})"), {"has only", "65536 layers"}));
   EXPECT_TRUE(refused(with_config("gpt2", R"({"vocab_size": 41})"), {"wte", "[40, 16]", "[41, 16]"}));
   EXPECT_TRUE(refused(with_tensors("gpt2", [](Tensors& t) { t["wpe.weight"] = t["transformer.wpe.weight"]; }),
                       {"wpe", "same weights"}));
