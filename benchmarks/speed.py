@@ -36,13 +36,17 @@ def compare(size: str, data: Path, precisions: list[str], rounds: int, threads: 
             peaks[precision].append(ours.process.peak_resident_bytes)
 
     print(f"\n{size}, {threads} threads, {rounds} rounds, PyTorch {json.loads(peer.stdout)['version']}\n")
-    print("| | Step, ms | Speed over PyTorch (range) | Peak resident, MB | Of PyTorch's |\n|---|---|---|---|---|")
+    print(
+        f"| | Step, ms | Speed over PyTorch (range) | Time over {precisions[0]}'s | Peak resident, MB | Of PyTorch's |"
+    )
+    print("|---" * 6 + "|")
     for name, own in times.items():
         ratios = [theirs / mine for theirs, mine in zip(times[PEER], own, strict=True)]
+        cost = median(mine / first for mine, first in zip(own, times[precisions[0]], strict=True))
         peak = median(peaks[name])
         print(
             f"| {name} | {median(own):.1f} | {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-            f"| {peak / 1e6:.0f} | {peak / median(peaks[PEER]):.2f} |"
+            f"| {cost:.2f} | {peak / 1e6:.0f} | {peak / median(peaks[PEER]):.2f} |"
         )
     idle = [train(1, precision="fp32", eval_tokens=1, **{**flags, "steps": 0}).process.seconds for _ in range(rounds)]
     print(f"\nStart-up, one validation window and saving: {median(idle):.2f} s")
