@@ -4,10 +4,11 @@
 
 #include <filesystem>
 
-#include "core/communicator.h"
 #include "nn/transformer.h"
 
 namespace mantissa {
+
+class Communicator;  // which a `World` converts to
 
 struct LoraOptions {
   int64_t rank = 16;

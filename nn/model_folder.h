@@ -8,12 +8,13 @@
 #include <string>
 #include <vector>
 
-#include "core/communicator.h"
 #include "nn/layer_formats.h"
 #include "nn/tokenizer.h"
 #include "nn/transformer.h"
 
 namespace mantissa {
+
+class Communicator;  // which a `World` converts to
 
 class PackingConfig;
 class WeightFiles;

@@ -51,6 +51,10 @@ double share_of_cores(const std::vector<cpu_set_t>& node) {
 
 }  // namespace
 
+int World::rank() const { return communicator_->rank(); }
+
+int World::size() const { return communicator_->size(); }
+
 Device World::choose_device(std::optional<Device> wanted) const {
   return mantissa::choose_device(*communicator_, wanted);
 }

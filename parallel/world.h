@@ -3,10 +3,12 @@
 #include <memory>
 #include <optional>
 
-#include "core/communicator.h"
+#include "core/device.h"
 #include "core/pinned.h"
 
 namespace mantissa {
+
+class Communicator;
 
 // The processes of a job: all that `mpirun` started, or this one alone. It also gives this rank its share of
 // the machine's threads, unless `set_thread_count` or OMP_NUM_THREADS has chosen a number.
@@ -17,8 +19,8 @@ class World : Pinned {
  public:
   World();
 
-  int rank() const { return communicator_->rank(); }
-  int size() const { return communicator_->size(); }
+  int rank() const;
+  int size() const;
   bool is_first() const { return rank() == 0; }
 
   const Communicator& communicator() const { return *communicator_; }

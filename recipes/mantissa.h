@@ -9,7 +9,7 @@
 #include "autograd/recompute.h"
 #include "autograd/tape.h"
 #include "core/error.h"
-#include "core/philox.h"
+#include "core/random_numbers.h"
 #include "kernels/threads.h"
 #include "nn/generate.h"
 #include "nn/layers.h"

@@ -33,12 +33,11 @@ struct Network : Module {
 
 Batch sample_surface(int64_t step) {
   constexpr int64_t kPoints = 256;
-  const RandomStream random = RandomStream::named(1, "points", step);
-  const auto coordinate = [&](int64_t index) { return static_cast<float>(random.noise(index)) / 32768 - 1; };
+  const RandomNumbers random(1, "points", step);
   Batch batch{Tensor::empty({kPoints, 2}), Tensor::empty({kPoints, 1})};
   for (int64_t i = 0; i < kPoints; ++i) {
-    const float x = batch.inputs.floats()[2 * i] = coordinate(2 * i);
-    const float y = batch.inputs.floats()[2 * i + 1] = coordinate(2 * i + 1);
+    const float x = batch.inputs.floats()[2 * i] = 2 * random.uniform(2 * i) - 1;
+    const float y = batch.inputs.floats()[2 * i + 1] = 2 * random.uniform(2 * i + 1) - 1;
     batch.targets.floats()[i] = std::sin(3 * x) * std::cos(2 * y);
   }
   return batch;

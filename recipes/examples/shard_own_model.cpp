@@ -43,10 +43,10 @@ struct Adder : Module {
 // A batch that follows from its step needs nothing saved.
 Batch sums(int64_t step) {
   constexpr int64_t kSamples = 32;
-  const RandomStream random = RandomStream::named(1, "digits", step);
+  const RandomNumbers random(1, "digits", step);
   Batch batch{Tensor::empty({kSamples, 2}, DType::int32), Tensor::zeros({kSamples}, DType::int32)};
   for (int64_t i = 0; i < 2 * kSamples; ++i) {
-    batch.inputs.ints()[i] = static_cast<int32_t>(random.noise(i) % 10);
+    batch.inputs.ints()[i] = random.below(10, i);
     batch.targets.ints()[i / 2] += batch.inputs.ints()[i];
   }
   return batch;
