@@ -4,6 +4,12 @@
 #include "kernels/quantize.h"
 
 namespace mantissa {
+namespace {
+
+// A large table is made in stretches of this many elements, so that it never exists twice.
+constexpr int64_t kStretch = int64_t{1} << 20;
+
+}  // namespace
 
 void FrozenHome::move_in(Parameter& parameter, const std::shared_ptr<FrozenHome>& home, uint64_t seed) {
   home->shape_ = parameter.shape();
@@ -65,9 +71,13 @@ std::optional<PackedWeight> FrozenHome::packed() {
   return weight;
 }
 
-// In stretches, so that a large table never exists twice.
+Tensor FrozenHome::remade(int64_t first) const {
+  Tensor values = Tensor::empty({std::min(kStretch, shape_.elements() - first)});
+  initialize(values, source_, {stream_, first});
+  return values;
+}
+
 Tensor FrozenHome::evaluated(DType dtype, Device device) const {
-  constexpr int64_t kStretch = int64_t{1} << 22;
   Tensor values = Tensor::empty(shape_, dtype, device);
   for (int64_t first = 0; first < values.elements(); first += kStretch) {
     const Tensor part = values.flat().slice(first, std::min(kStretch, values.elements() - first));

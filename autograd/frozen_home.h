@@ -21,6 +21,8 @@ class FrozenHome : public ParameterHome {
   Tensor gathered() override;
   void assign(const Initializer& values, const RandomStream& stream) override;
   std::optional<PackedWeight> packed() override;
+  bool is_remade() const override { return source_ != nullptr; }
+  Tensor remade(int64_t first) const override;
 
  protected:
   // Nearly all of the bytes are in one flat tensor: the values, or the first piece's codes.

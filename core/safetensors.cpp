@@ -120,7 +120,7 @@ Tensor SafetensorsReader::read(const StoredTensor& tensor, int64_t first, int64_
 }
 
 void write_safetensors(const std::filesystem::path& path, const std::vector<StoredTensor>& tensors,
-                       const Metadata& metadata, FunctionRef<Tensor(size_t)> content) {
+                       const Metadata& metadata, FunctionRef<Tensor(size_t, int64_t)> content) {
   // Widest elements first, so that every tensor is aligned for readers that map the file.
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
@@ -144,10 +144,15 @@ void write_safetensors(const std::filesystem::path& path, const std::vector<Stor
   file.append({reinterpret_cast<const char*>(&length), kLengthBytes});
   file.append(text);
   for (const size_t index : order) {
-    const Tensor tensor = content(index);
-    require(tensor.bytes() == tensors[index].bytes(), "{}: tensor {} has {} bytes, not the {} announced",
-            path, tensors[index].name, tensor.bytes(), tensors[index].bytes());
-    file.append({tensor.data<char>(), static_cast<size_t>(tensor.bytes())});
+    const int64_t bytes = tensors[index].bytes();
+    int64_t written = 0;
+    do {
+      const Tensor stretch = content(index, written);
+      written += stretch.bytes();
+      require(written == bytes || (written < bytes && stretch.bytes() > 0), "{}: tensor {} has {} bytes, not the {} announced",
+            path, tensors[index].name, written, bytes);
+      file.append({stretch.data<char>(), static_cast<size_t>(stretch.bytes())});
+    } while (written < bytes);
   }
   file.commit();
 }

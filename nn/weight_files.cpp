@@ -67,13 +67,15 @@ void write_weight_files(const Communicator& ranks, const std::filesystem::path& 
                         const std::string& stem) {
   if (ranks.rank() != 0) {
     // Tensors of one dtype are written in their order, and a model that is spread over ranks has no other.
-    for (const TensorToWrite& tensor : tensors) tensor.content();
+    for (const TensorToWrite& tensor : tensors) {
+if (!tensor.stretch) tensor.content();
+}
     return;
   }
   make_folder(folder);
   std::vector<std::vector<StoredTensor>> files;
   int64_t total_bytes = 0;
-  for (int64_t room = 0; const auto& [tensor, content] : tensors) {
+  for (int64_t room = 0; const auto& [tensor, content, stretch] : tensors) {
     if (tensor.bytes() > room) {
       files.emplace_back();
       room = max_file_bytes;
@@ -89,7 +91,8 @@ void write_weight_files(const Communicator& ranks, const std::filesystem::path& 
                                  ? single_file(stem)
                                  : fmt::format("{}-{:05}-of-{:05}.safetensors", stem, file + 1, files.size());
     write_safetensors(folder / name, files[file], {{"format", "pt"}},
-                      [&](size_t i) { return tensors[first + i].content().to(Device::cpu); });
+                      [&](size_t i, int64_t written) { const TensorToWrite& tensor = tensors[first + i];
+ return (tensor.stretch ? tensor.stretch(written) : tensor.content()).to(Device::cpu); });
     for (const StoredTensor& tensor : files[file]) index["weight_map"][tensor.name] = name;
   }
   if (!single) write_file(folder / index_file(stem), to_text(index, 2) + "\n");

@@ -35,6 +35,8 @@ class WeightFiles : Pinned {
 struct TensorToWrite {
   StoredTensor stored;
   std::function<Tensor()> content;  // on any device
+  // If set, it stands in for `content`, and gives some of it from a byte on. It needs no other rank.
+  std::function<Tensor(int64_t)> stretch{};
 };
 
 // All ranks call it, and ask for each content in one order; the first writes. A tensor larger than

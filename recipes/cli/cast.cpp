@@ -112,7 +112,7 @@ void cast_file(const Arguments& arguments, const Caster& cast) {
     if (tensor.floating_dtype()) tensor.type = stored_type_of(DType::fp32);
   }
   std::map<std::string, RoundingError> errors;
-  write_safetensors(arguments.out, results, reader.metadata(), [&](size_t index) {
+  write_safetensors(arguments.out, results, reader.metadata(), [&](size_t index, int64_t) {
     const StoredTensor& stored = reader.tensors()[index];
     if (!stored.floating_dtype()) return reader.read(stored);
     const Tensor original = kernels::converted(reader.read(stored), DType::fp32);

@@ -38,7 +38,8 @@ TEST_F(Files, SafetensorsKeepTheirTensorsAndMetadata) {
   const std::vector tensors{random_tensor({3}, 1, DType::fp16), random_tensor({2, 5}, 2),
                             Tensor::empty({0, 4})};
   write_safetensors(at("x"), {{"a", "F16", {3}}, {"b \"ü\"", "F32", {2, 5}}, {"c", "F32", {0, 4}}},
-                    {{"key", "value"}}, [&](size_t index) { return tensors[index]; });
+                    {{"key", "value"}}, [&](size_t index, int64_t written) {
+ return index == 1 ? tensors[1].slice(written / 20, 1) : tensors[index]; });
   const SafetensorsReader reader(at("x"));
   ASSERT_EQ(reader.tensors().size(), 3);
   for (size_t i = 0; i < 3; ++i) EXPECT_TRUE(same_bits(reader.read(reader.tensors()[i]), tensors[i]));

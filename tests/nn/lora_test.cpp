@@ -1,6 +1,7 @@
 #include "nn/lora.h"
 #include "autograd/packed_weight.h"
 #include "autograd/parameter_home.h"
+#include "core/allocator.h"
 #include "tests/support/fixture_models.h"
 #include "tests/support/gradient_check.h"
 #include "tests/support/layouts.h"
@@ -79,6 +80,19 @@ TEST_F(Lora, OnlyTheAdaptersLearnAndTheBaseStaysPacked) {
   EXPECT_TRUE(close(weight.value(), base, 0));
   EXPECT_FALSE(weight.gradient().defined());
   EXPECT_LT(8.0 * static_cast<double>(ParameterHome::of(weight).packed()->bytes()), 4.13 * 128 * 384);
+}
+
+TEST_F(Lora, ATableHeldInBf16IsSavedUnroundedWithoutAWholeCopy) {
+  const TransformerConfig config{.layers = 1, .heads = 2, .width = 32, .context = 16, .vocab = 100003};
+  Adapted run(config, {.rank = 2}, {.precision = Precision("bf16")});
+  allocator(Device::cpu).forget_peak();
+  const int64_t before = memory_use(Device::cpu).bytes;
+  save_model(run.model, at("model"));
+  EXPECT_LT(memory_use(Device::cpu).peak_bytes - before, 2 * config.vocab * config.width);
+
+  Transformer plain(config);
+  plain.initialize(1, device());
+  EXPECT_TRUE(same_bits(load_model(at("model"))->parameters()[0]->value(), plain.parameters()[0]->value()));
 }
 
 TEST_F(Lora, AFrozenModelEvaluatesButDoesNotTrain) {

@@ -45,7 +45,7 @@ class Folders : public Workspace {
     for (const auto& [key, tensor] : tensors)
       stored.push_back({key, stored_type_of(tensor.dtype()), tensor.shape()});
     write_safetensors(copy_fixture(name, "model") / "model.safetensors", stored, {},
-                      [&](size_t i) { return tensors[stored[i].name]; });
+                      [&](size_t i, int64_t) { return tensors[stored[i].name]; });
     return at("model");
   }
 

@@ -52,7 +52,7 @@ TEST_F(Commands, CastRoundsAFileAndMeasuresTheDamage) {
                      {"c", "F32", {}},
                      {"d", "BF16", {2, 3, 45}},
                      {"e", "F32", {3, 0}}},
-                    {}, [&](size_t index) { return tensors[index]; });
+                    {}, [&](size_t index, int64_t) { return tensors[index]; });
   const Json first = run("mantissa cast --format mxfp4 --in in --out out --json").json()["tensors"][0];
   EXPECT_NEAR(first["sqnr_db"].get<double>(), 10 * std::log10(50.01 / 1.01), 1e-6);
   EXPECT_EQ((Doubles{first["underflow"], first["clipping"]}), (Doubles{0.25, 0.25}));
