@@ -63,10 +63,16 @@ constexpr auto kFormats = std::to_array<NamedFormat>({
       .tensor_scale = TensorScale::current}},
 });
 
+// The MX families go by the names of their presets too.
+constexpr auto kFamilies = std::to_array<Named<std::string_view>>({{"mxfp8", "mxfp8-e4m3"}, {"mxfp6", "mxfp6-e2m3"}});
+
 }  // namespace
 
 std::span<const NamedFormat> known_formats() { return kFormats; }
 
-QuantSpec format_named(std::string_view name) { return row_named(kFormats, name, "format").spec; }
+QuantSpec format_named(std::string_view name) {
+  const auto* family = find_named(kFamilies, name);
+  return row_named(kFormats, family != nullptr ? family->value : name, "format").spec;
+}
 
 }  // namespace mantissa

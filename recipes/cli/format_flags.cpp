@@ -15,12 +15,6 @@ constexpr auto kActivationScales =
                                            {"tensor", ActivationScale::tensor},
                                            {"static", ActivationScale::calibrated}});
 
-// The MX families go by the names of their presets too.
-QuantSpec format_or_family(const std::string& name) {
-  const std::string lower = lower_case(name);
-  return format_named(lower == "mxfp8" ? "mxfp8-e4m3" : (lower == "mxfp6" ? "mxfp6-e2m3" : lower));
-}
-
 bool has_free_scales(const QuantSpec& spec) {
   return spec.block_scale == BlockScale::fp32 || spec.block_scale == BlockScale::none;
 }
@@ -60,7 +54,7 @@ LayerFormat changed(LayerFormat format, const FormatFlags& flags, CompressMethod
                        !flags.activation_scale.empty();
   if (lower_case(flags.activations) == "none") return {weights};
   if (!flags.activations.empty() || (implied && !format.inputs)) {
-    QuantSpec inputs = flags.activations.empty() ? weights : format_or_family(flags.activations);
+    QuantSpec inputs = flags.activations.empty() ? weights : format_named(flags.activations);
     inputs.zero_point = ZeroPoint::none;
     // As the engines round them.
     if (inputs.block_scale == BlockScale::e8m0) inputs.scale_rule = usual_input_rule(inputs.element);
@@ -105,7 +99,7 @@ LayerFormats FormatFlags::resolve(const ModelFolder& folder, const Transformer& 
   require(!format.empty() || !trained.empty() || options.pruning != Pruning::none,
           "name a format with --format, such as int4, int8, fp8, mxfp4 or nvfp4");
   const QuantSpec asked =
-      format.empty() ? QuantSpec{element_of(folder.stored_dtype())} : format_or_family(format);
+      format.empty() ? QuantSpec{element_of(folder.stored_dtype())} : format_named(format);
   require(format.empty() || asked.element.packed() || options.pruning != Pruning::none,
           "--format {} is not a quantised one; try int8, int4, nf4, fp8, an MX format or nvfp4", format);
   const bool as_trained =

@@ -34,6 +34,7 @@ TEST_F(Commands, CastPrintsExactValues) {
             "0.10009765625\n-0.5\n-inf\n-inf\nnan\n-0\n");
   EXPECT_EQ(run("mantissa cast --format e2m1 --scale-rule ceil 2.5 -3.5 100").out, "2\n-4\n6\n");
   EXPECT_EQ(run("mantissa cast --format mxfp8-e4m3 957").out, "896\n");
+  EXPECT_EQ(run("mantissa cast --format MXFP6 7.5 0.125").out, "7.5\n0.125\n");
   EXPECT_EQ(run("mantissa cast 957 --scale-rule ceil --format mxfp8-e4m3").out, "960\n");
   EXPECT_EQ(run("mantissa cast --format int4 --group-size 2 --json -7.5 2.5 15 1").json()["values"],
             Json({-8, 2, 14, 0}));
