@@ -4,6 +4,7 @@
 
 #include <array>
 #include "core/philox.h"
+#include "core/random_numbers.h"
 #include "core/scale_rules.h"
 #include "tests/support/reference_formats.h"
 
@@ -89,6 +90,22 @@ TEST(Philox, GivesThePublishedWords) {
   EXPECT_EQ(words(philox({0, 0, 0, 0}, 0)), words({0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8}));
   EXPECT_EQ(words(philox({0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344}, 0x299F31D0A4093822)),
             words({0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1}));
+}
+
+TEST(RandomNumbers, AreEvenAndFollowFromSeedNameAndStep) {
+  const RandomNumbers random(1, "data", 7);
+  std::array<int, 10> tenths{}, digits{};
+  for (uint64_t i = 0; i < 10000; ++i) {
+    ++tenths.at(static_cast<size_t>(10 * double{random.uniform(i)}));
+    ++digits.at(random.below(10, i));
+  }
+  for (size_t bin = 0; bin < 10; ++bin) {
+    EXPECT_NEAR(tenths[bin], 1000, 120);  // four standard deviations
+    EXPECT_NEAR(digits[bin], 1000, 120);
+  }
+  EXPECT_EQ(RandomNumbers(1, "data", 7).uniform(3), random.uniform(3));
+  for (const RandomNumbers& other : {RandomNumbers(2, "data", 7), RandomNumbers(1, "more", 7), RandomNumbers(1, "data", 8)})
+    EXPECT_NE(other.uniform(3), random.uniform(3));
 }
 
 }  // namespace
