@@ -1,7 +1,7 @@
 #include "nn/lora.h"
 #include "autograd/packed_weight.h"
 #include "autograd/parameter_home.h"
-#include "core/allocator.h"
+#include "core/device_runtime.h"
 #include "tests/support/fixture_models.h"
 #include "tests/support/gradient_check.h"
 #include "tests/support/layouts.h"
@@ -85,7 +85,7 @@ TEST_F(Lora, OnlyTheAdaptersLearnAndTheBaseStaysPacked) {
 TEST_F(Lora, ATableHeldInBf16IsSavedUnroundedWithoutAWholeCopy) {
   const TransformerConfig config{.layers = 1, .heads = 2, .width = 32, .context = 16, .vocab = 100003};
   Adapted run(config, {.rank = 2}, {.precision = Precision("bf16")});
-  allocator(Device::cpu).forget_peak();
+  runtime_of(Device::cpu).allocator().forget_peak();
   const int64_t before = memory_use(Device::cpu).bytes;
   save_model(run.model, at("model"));
   EXPECT_LT(memory_use(Device::cpu).peak_bytes - before, 2 * config.vocab * config.width);
