@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "core/check.h"
-
 namespace mantissa {
 
 void StepReplay::run(const Batch& batch, int64_t kind, Step step) {
@@ -15,6 +13,8 @@ void StepReplay::run(const Batch& batch, int64_t kind, Step step) {
   if (recorded_ == now) {
     replay_();
     ++replayed_steps_;
+    // A step that kept a new tensor had to run, to fill it, but is not like those to come.
+    if (runtime_of(device_).allocator().fingerprint() != now.memory) recorded_.reset();
   } else {
     step(batch_);
   }
@@ -35,11 +35,10 @@ void StepReplay::hold(const Batch& batch) {
 }
 
 void StepReplay::record(const Situation& now, Step step) {
-  DeviceRuntime& runtime = runtime_of(device_);
   recorded_.reset();
+  replay_ = {};
   try {
-    replay_ = runtime.record([&] { step(batch_); });
-    require(runtime.allocator().fingerprint() == now.memory, "a step keeps a tensor for the next");
+    replay_ = runtime_of(device_).record([&] { step(batch_); });
     recorded_ = now;
   } catch (const Error& error) {
     // Nothing has run. If the step itself is at fault, it throws again.

@@ -69,6 +69,7 @@ void Trainer::run_on(Device device, FunctionRef<void()> body) {
 StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
   const double lr = options.optimizer.lr(steps + 1);
   require(std::isfinite(lr) && lr >= 0, "the learning rate of step {} is {}", steps + 1, lr);
+  ModelShards& own = shards();
   Optimizer& adamw = optimizer();
   ScaleTable& scales = plan.scales();
   plan.enter_step(steps + 1);
@@ -90,7 +91,7 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss) {
   }
   scales.commit(adamw.loss_scales());
   StepReport report(steps + 1, lr, adamw.state());
-  for (size_t unit = 0; unit < shards_->units.size(); ++unit) shards_->weights.refresh(unit);
+  for (size_t unit = 0; unit < own.units.size(); ++unit) own.weights.refresh(unit);
 
   // The step before says whether this one could be a skip too many. Only then need the host wait for this
   // one.

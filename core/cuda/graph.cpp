@@ -40,10 +40,14 @@ Graph::Graph(FunctionRef<void()> work) {
   Capture capture;
   work();
   check(capture.end(), "cudaStreamEndCapture");
-  check(cudaGraphInstantiateWithFlags(&ready_, capture.graph, 0), "cudaGraphInstantiateWithFlags");
+  cudaGraphExec_t ready = nullptr;
+  check(cudaGraphInstantiateWithFlags(&ready, capture.graph, 0), "cudaGraphInstantiateWithFlags");
+  ready_.reset(ready);
+  // The first launch would do it, where a lack of memory could no longer be met by going without a graph.
+  check(cudaGraphUpload(ready, compute_stream()), "cudaGraphUpload");
 }
 
-void Graph::launch() const { check(cudaGraphLaunch(ready_, compute_stream()), "cudaGraphLaunch"); }
+void Graph::launch() const { check(cudaGraphLaunch(ready_.get(), compute_stream()), "cudaGraphLaunch"); }
 
 bool Graph::is_capturing() { return capturing; }
 

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <memory>
+
 #include "core/function_ref.h"
 #include "core/pinned.h"
 
@@ -11,7 +13,6 @@ namespace mantissa::cuda {
 class Graph : Pinned {
  public:
   explicit Graph(FunctionRef<void()> work);
-  ~Graph() { cudaGraphExecDestroy(ready_); }
 
   void launch() const;
 
@@ -19,7 +20,7 @@ class Graph : Pinned {
   static bool is_capturing();
 
  private:
-  cudaGraphExec_t ready_ = nullptr;
+  std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)> ready_{nullptr, &cudaGraphExecDestroy};
 };
 
 }  // namespace mantissa::cuda

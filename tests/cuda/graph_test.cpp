@@ -87,11 +87,39 @@ TEST_F(SteadyGraph, OutlivesValidationAndLeavesOtherTensorsAlone) {
   EXPECT_EQ(said, "3 steps replayed as a CUDA graph");
 }
 
+TEST_F(SteadyGraph, FillsATensorThatTheRecordedStepKeeps) {
+  expect_same_bits({}, [](TinyTraining& run) {
+      Tensor kept;
+      bool keeps = false;
+      run.loss = [&](const Batch& batch) {
+        const Loss loss = cross_entropy(run.model(batch.inputs), batch.targets);
+        if (keeps) kept = loss.sum().value().clone();
+        return loss;
+      };
+      steps(3)(run);
+      run.step(1);  // another shape, so that the next step is recorded anew
+      keeps = true;
+      const StepReport report = run.step(1);
+      keeps = false;
+      EXPECT_NEAR(kept.item() / 16, report.loss(), 1e-5);
+      steps(3)(run);
+    });
+}
+
+TEST_F(SteadyGraph, StopsWhenAnotherEngineTakesTheModel) {
+  TinyTraining run(kModel, {.cuda_graph = true});
+  steps(3)(run);
+  const Engine newer(run.world, run.model, {.device = Device::cpu});
+  EXPECT_TRUE(fails_with({"newer Engine"}, [&] { run.step(2); }));
+}
+
 TEST_F(SteadyGraph, GivesWayToALossThatReadsTheGpu) {
-  const std::string said = expect_same_bits({}, [](TinyTraining& run) {
+  const std::string said = expect_same_bits({.precision = Precision("mxfp8")}, [](TinyTraining& run) {
     run.loss = [&run](const Batch& batch) {
-      EXPECT_GE(batch.inputs.to(Device::cpu).ints()[0], 0);
-      return cross_entropy(run.model(batch.inputs), batch.targets);
+      // By then the broken recording holds quantised weights that were never computed.
+      const Loss loss = cross_entropy(run.model(batch.inputs), batch.targets);
+      EXPECT_GT(loss.sum().value().item(), 0);
+      return loss;
     };
     steps(4)(run);
   });

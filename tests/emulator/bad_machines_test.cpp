@@ -62,6 +62,9 @@ TEST_F(BadMachineProgram, AGraphThatIsRefusedChangesNoResult) {
   EXPECT_EQ(plain.err.find("CUDA graph"), std::string::npos);
   EXPECT_EQ(metrics("replayed", "loss"), metrics("plain", "loss"));
   EXPECT_EQ(metrics("refused", "loss"), metrics("plain", "loss"));
+  const Outcome full = train("EMULATED_FAULT=no-graph-memory", "--steps 4 --eval-tokens 1 --out full");
+  EXPECT_TRUE(mentions(full.err, {"0 steps replayed", "cudaGraphUpload"}));
+  EXPECT_EQ(metrics("full", "loss"), metrics("plain", "loss"));
 }
 
 TEST_F(BadMachineProgram, ALibraryThatGivesWrongResultsIsNeverTrainedOn) {

@@ -194,6 +194,11 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t gr
   return cudaSuccess;
 }
 
+cudaError_t cudaGraphUpload(cudaGraphExec_t /*ready*/, cudaStream_t stream) {
+  not_capturing(stream);
+  return has_fault("no-graph-memory") ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
   for (const Work& node : ready->nodes) not_capturing(stream).queue.push_back({node});
   stream->last_work = stream->end();
