@@ -6,6 +6,8 @@
 #include <cerrno>
 
 #include "core/files.h"
+#include "parallel/checkpoints.h"
+#include "tests/support/tiny_training.h"
 #include "tests/support/workspace.h"
 
 namespace {
@@ -41,6 +43,24 @@ TEST_F(FullDisk, AtFsyncOrCloseLeavesTheOldFile) {
     EXPECT_EQ(read_text(at("file")), "old");
     EXPECT_EQ(entries_of(at("")).size(), 1);
   }
+}
+
+using RanksOnAFullDisk = Workspace;
+
+TEST_F(RanksOnAFullDisk, AllStopIfOneCannotFinishItsFile) {
+  TinyTraining run(kTinyGpt2, {.layout = {.shard = Shard::full}});
+  const std::string folder = run.world.communicator().gather(at("run"))[0];
+  Checkpoints checkpoints(run.engine, folder, {.on_note = [](const std::string& /*line*/) {}});
+  run.step();
+  checkpoints.save();
+  for (const char* call : {"fsync", "close"}) {
+    run.step();
+    failing_call = run.world.rank() == 1 ? call : "";
+    const auto outcome = fails_with({"rank-00001.bin", "No space"}, [&] { checkpoints.save(); });
+    failing_call = {};
+    EXPECT_TRUE(outcome) << call;
+  }
+  EXPECT_EQ(checkpoints.resume_or_start(), 1);
 }
 
 }  // namespace

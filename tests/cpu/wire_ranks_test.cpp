@@ -6,12 +6,14 @@
 
 namespace {
 double bytes_sent = 0;
-}
+int largest_message = 0;
+}  // namespace
 
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 int MPI_Isend(const void* bytes, int count, MPI_Datatype type, int target, int tag, MPI_Comm ranks,
               MPI_Request* request) {
   bytes_sent += count;
+  largest_message = std::max(largest_message, count);
   return PMPI_Isend(bytes, count, type, target, tag, ranks, request);
 }
 
@@ -47,6 +49,7 @@ TEST(RanksOnTheWire, GatherMoreElementsThanAnIntCounts) {
   const std::array places{int64_t{0}, half / 3, half - 1};
   for (const int64_t place : places) bytes.data<uint8_t>()[ranks.rank() * half + place] = 7 + ranks.rank();
   ranks.gather_slices(bytes);
+  EXPECT_LT(largest_message, half / 2);  // so a slice past INT_MAX is cut too
   for (const int64_t place : places) {
     EXPECT_EQ(bytes.data<uint8_t>()[place], 7);
     EXPECT_EQ(bytes.data<uint8_t>()[half + place], 8);

@@ -135,7 +135,7 @@ TEST_F(Train, RanksAndMicroBatchesChangeOnlyRounding) {
 TEST_F(Train, WhenOneRankFailsTheJobEndsWithItsReason) {
   write("rank0.txt", sample_text(100));
   write("launch", "exec " + tiny("--val-data rank$OMPI_COMM_WORLD_RANK.txt \"$@\""));
-  EXPECT_TRUE(refuses("timeout -s KILL 60 " + mpirun(2) + "sh launch", {"rank 1", "rank1.txt"}));
+  EXPECT_TRUE(refuses("timeout -s KILL 10 " + mpirun(2) + "sh launch", {"rank 1", "rank1.txt"}));
 }
 
 TEST_F(Train, NeverTouchesAnEarlierRun) {
