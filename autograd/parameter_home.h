@@ -39,7 +39,8 @@ class ParameterHome {
   virtual QuantizedTensor codes() { return {}; }
   // A frozen linear layer's weight, if it is held packed.
   virtual std::optional<PackedWeight> packed() { return {}; }
-  // Whether `gathered` would make the values anew, and a stretch of those, flat, on the CPU, from element `first` on.
+  // Whether `gathered` would make the values anew, and a stretch of those, flat, on the CPU, from element
+  // `first` on.
   virtual bool is_remade() const { return false; }
   virtual Tensor remade(int64_t /*first*/) const { return {}; }
   // Every tensor-parallel rank gives its FP32 part of a split parameter, and gets the whole. And back.

@@ -64,7 +64,8 @@ constexpr auto kFormats = std::to_array<NamedFormat>({
 });
 
 // The MX families go by the names of their presets too.
-constexpr auto kFamilies = std::to_array<Named<std::string_view>>({{"mxfp8", "mxfp8-e4m3"}, {"mxfp6", "mxfp6-e2m3"}});
+constexpr auto kFamilies =
+    std::to_array<Named<std::string_view>>({{"mxfp8", "mxfp8-e4m3"}, {"mxfp6", "mxfp6-e2m3"}});
 
 }  // namespace
 

@@ -149,8 +149,8 @@ void write_safetensors(const std::filesystem::path& path, const std::vector<Stor
     do {
       const Tensor stretch = content(index, written);
       written += stretch.bytes();
-      require(written == bytes || (written < bytes && stretch.bytes() > 0), "{}: tensor {} has {} bytes, not the {} announced",
-            path, tensors[index].name, written, bytes);
+      require(written == bytes || (written < bytes && stretch.bytes() > 0),
+              "{}: tensor {} has {} bytes, not the {} announced", path, tensors[index].name, written, bytes);
       file.append({stretch.data<char>(), static_cast<size_t>(stretch.bytes())});
     } while (written < bytes);
   }

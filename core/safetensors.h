@@ -48,7 +48,8 @@ class SafetensorsReader {
   Metadata metadata_;
 };
 
-// Writes atomically, one tensor at a time. `content` takes an index in `tensors` and how many of its bytes are written, and gives the rest or a stretch of it.
+// Writes atomically, one tensor at a time. `content` takes an index in `tensors` and how many of its bytes
+// are written, and gives the rest or a stretch of it.
 void write_safetensors(const std::filesystem::path& path, const std::vector<StoredTensor>& tensors,
                        const Metadata& metadata, FunctionRef<Tensor(size_t, int64_t)> content);
 

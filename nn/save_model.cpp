@@ -30,8 +30,11 @@ void append_plain(const StoredParameter& stored, DType dtype, std::vector<Tensor
   }
   // A frozen embedding in FP32 would be the peak of a whole QLoRA run.
   const ParameterHome& home = ParameterHome::of(*stored.parameter);
-  if (home.is_remade() && stored.parts.size() == 1 && !stored.transposed && (stored.layer == nullptr || !stored.layer->adapter)) {
-    tensors.back().stretch = [&home, dtype](int64_t written) { return kernels::converted(home.remade(written / size_of(dtype)), dtype); };
+  if (home.is_remade() && stored.parts.size() == 1 && !stored.transposed &&
+      (stored.layer == nullptr || !stored.layer->adapter)) {
+    tensors.back().stretch = [&home, dtype](int64_t written) {
+      return kernels::converted(home.remade(written / size_of(dtype)), dtype);
+    };
   }
 }
 

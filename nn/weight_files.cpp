@@ -68,8 +68,8 @@ void write_weight_files(const Communicator& ranks, const std::filesystem::path& 
   if (ranks.rank() != 0) {
     // Tensors of one dtype are written in their order, and a model that is spread over ranks has no other.
     for (const TensorToWrite& tensor : tensors) {
-if (!tensor.stretch) tensor.content();
-}
+      if (!tensor.stretch) tensor.content();
+    }
     return;
   }
   make_folder(folder);
@@ -90,9 +90,10 @@ if (!tensor.stretch) tensor.content();
     const std::string name = single
                                  ? single_file(stem)
                                  : fmt::format("{}-{:05}-of-{:05}.safetensors", stem, file + 1, files.size());
-    write_safetensors(folder / name, files[file], {{"format", "pt"}},
-                      [&](size_t i, int64_t written) { const TensorToWrite& tensor = tensors[first + i];
- return (tensor.stretch ? tensor.stretch(written) : tensor.content()).to(Device::cpu); });
+    write_safetensors(folder / name, files[file], {{"format", "pt"}}, [&](size_t i, int64_t written) {
+      const TensorToWrite& tensor = tensors[first + i];
+      return (tensor.stretch ? tensor.stretch(written) : tensor.content()).to(Device::cpu);
+    });
     for (const StoredTensor& tensor : files[file]) index["weight_map"][tensor.name] = name;
   }
   if (!single) write_file(folder / index_file(stem), to_text(index, 2) + "\n");

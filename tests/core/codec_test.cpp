@@ -104,7 +104,8 @@ TEST(RandomNumbers, AreEvenAndFollowFromSeedNameAndStep) {
     EXPECT_NEAR(digits[bin], 1000, 120);
   }
   EXPECT_EQ(RandomNumbers(1, "data", 7).uniform(3), random.uniform(3));
-  for (const RandomNumbers& other : {RandomNumbers(2, "data", 7), RandomNumbers(1, "more", 7), RandomNumbers(1, "data", 8)})
+  for (const RandomNumbers& other :
+       {RandomNumbers(2, "data", 7), RandomNumbers(1, "more", 7), RandomNumbers(1, "data", 8)})
     EXPECT_NE(other.uniform(3), random.uniform(3));
 }
 

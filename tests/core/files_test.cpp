@@ -39,7 +39,8 @@ TEST_F(Files, SafetensorsKeepTheirTensorsAndMetadata) {
                             Tensor::empty({0, 4})};
   write_safetensors(at("x"), {{"a", "F16", {3}}, {"b \"ü\"", "F32", {2, 5}}, {"c", "F32", {0, 4}}},
                     {{"key", "value"}}, [&](size_t index, int64_t written) {
- return index == 1 ? tensors[1].slice(written / 20, 1) : tensors[index]; });
+                      return index == 1 ? tensors[1].slice(written / 20, 1) : tensors[index];
+                    });
   const SafetensorsReader reader(at("x"));
   ASSERT_EQ(reader.tensors().size(), 3);
   for (size_t i = 0; i < 3; ++i) EXPECT_TRUE(same_bits(reader.read(reader.tensors()[i]), tensors[i]));

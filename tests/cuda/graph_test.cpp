@@ -89,21 +89,21 @@ TEST_F(SteadyGraph, OutlivesValidationAndLeavesOtherTensorsAlone) {
 
 TEST_F(SteadyGraph, FillsATensorThatTheRecordedStepKeeps) {
   expect_same_bits({}, [](TinyTraining& run) {
-      Tensor kept;
-      bool keeps = false;
-      run.loss = [&](const Batch& batch) {
-        const Loss loss = cross_entropy(run.model(batch.inputs), batch.targets);
-        if (keeps) kept = loss.sum().value().clone();
-        return loss;
-      };
-      steps(3)(run);
-      run.step(1);  // another shape, so that the next step is recorded anew
-      keeps = true;
-      const StepReport report = run.step(1);
-      keeps = false;
-      EXPECT_NEAR(kept.item() / 16, report.loss(), 1e-5);
-      steps(3)(run);
-    });
+    Tensor kept;
+    bool keeps = false;
+    run.loss = [&](const Batch& batch) {
+      const Loss loss = cross_entropy(run.model(batch.inputs), batch.targets);
+      if (keeps) kept = loss.sum().value().clone();
+      return loss;
+    };
+    steps(3)(run);
+    run.step(1);  // another shape, so that the next step is recorded anew
+    keeps = true;
+    const StepReport report = run.step(1);
+    keeps = false;
+    EXPECT_NEAR(kept.item() / 16, report.loss(), 1e-5);
+    steps(3)(run);
+  });
 }
 
 TEST_F(SteadyGraph, StopsWhenAnotherEngineTakesTheModel) {

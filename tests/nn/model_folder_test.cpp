@@ -106,7 +106,9 @@ TEST_F(Folders, PrefixesAndLeftoverBuffersAreAccepted) {
     });
     EXPECT_EQ(logits_of(renamed), logits_of(fixture("gpt2"))) << prefix;
   }
-  const auto with_angles = with_tensors("llama", [](Tensors& tensors) { tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = Tensor::zeros({2}); });
+  const auto with_angles = with_tensors("llama", [](Tensors& tensors) {
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = Tensor::zeros({2});
+  });
   EXPECT_EQ(logits_of(with_angles), logits_of(fixture("llama")));
 }
 
