@@ -18,3 +18,11 @@ target_compile_definitions(mantissa_internal INTERFACE
 # Kernels are compiled for AVX-512, AVX2 and that fallback; on Arm, for NEON.
 target_compile_definitions(mantissa_internal INTERFACE
   "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))")
+
+# Parsing the same libraries' headers is a third of most files' time, for the compiler and for clang-tidy.
+function(mantissa_precompile target)
+  set(headers algorithm array chrono cmath deque filesystem functional map memory mutex numeric optional set span
+    string vector fmt/format.h ${ARGN})
+  list(TRANSFORM headers REPLACE ".+" "<\\0>")
+  target_precompile_headers(${target} PRIVATE ${headers})
+endfunction()

@@ -16,6 +16,7 @@ add_library(mantissa_common OBJECT ${common_sources})
 set(linked_libraries fmt::fmt hwy::hwy protobuf::libprotobuf MPI::MPI_CXX OpenMP::OpenMP_CXX ZLIB::ZLIB
   Mantissa::onednn Mantissa::xxhash Mantissa::pcre2 Mantissa::utf8proc)
 target_link_libraries(mantissa_common PUBLIC mantissa_internal mantissa_protos ${linked_libraries})
+mantissa_precompile(mantissa_common)
 
 add_library(mantissa_absent_cuda OBJECT EXCLUDE_FROM_ALL parallel/cuda/absent.cpp)
 target_link_libraries(mantissa_absent_cuda PRIVATE mantissa_internal)

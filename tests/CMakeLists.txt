@@ -17,6 +17,7 @@ file(GLOB shared_sources CONFIGURE_DEPENDS autograd/*.cpp kernels/*.cpp optim/*.
   quant/*.cpp nn/transformer_test.cpp nn/generate_test.cpp nn/lora_test.cpp)
 add_library(mantissa_shared_tests OBJECT ${support_sources} ${shared_sources})
 target_link_libraries(mantissa_shared_tests PUBLIC mantissa_test_flags)
+mantissa_precompile(mantissa_shared_tests nlohmann/json.hpp gtest/gtest.h)
 set_property(SOURCE support/workspace.cpp PROPERTY COMPILE_DEFINITIONS
   MANTISSA_SOURCE_DIR="${PROJECT_SOURCE_DIR}" MANTISSA_MPIEXEC="${MPIEXEC_EXECUTABLE}"
   MANTISSA_LAUNCHER_ENVIRONMENT="${launcher_words}")
@@ -42,6 +43,7 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS *.cpp core/*.cpp cpu/*.cpp nn/*.cpp reci
 list(REMOVE_ITEM cpu_sources ${shared_sources})
 add_executable(mantissa_tests backends/cpu.cpp ${cpu_sources})
 target_link_libraries(mantissa_tests PRIVATE mantissa_shared_tests mantissa_library MPI::MPI_CXX)
+mantissa_precompile(mantissa_tests nlohmann/json.hpp gtest/gtest.h)
 mantissa_register(mantissa_tests LABEL cpu FILTER -Ranks* RANKS 2 3 4)
 
 # What a machine without nvcc gets.
