@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/communicator.h"
 #include "parallel/layout.h"
 #include "parallel/world.h"
 

@@ -2,6 +2,7 @@
 
 #include "autograd/loss.h"
 #include "core/check.h"
+#include "core/communicator.h"
 #include "core/device_runtime.h"
 #include "core/json.h"
 #include "core/text.h"

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "core/communicator.h"
 #include "core/device_runtime.h"
 #include "core/json.h"
 #include "core/text.h"

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/communicator.h"
 #include "core/json.h"
 #include "recipes/analysis/report.h"
 #include "recipes/cli/flag_values.h"

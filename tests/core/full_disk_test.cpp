@@ -5,6 +5,7 @@
 
 #include <cerrno>
 
+#include "core/communicator.h"
 #include "core/files.h"
 #include "parallel/checkpoints.h"
 #include "tests/support/tiny_training.h"

@@ -1,6 +1,7 @@
 // What really travels, counted through MPI's profiling interface.
 #include <mpi.h>
 
+#include "core/communicator.h"
 #include "recipes/estimates/roofline.h"
 #include "tests/support/layouts.h"
 

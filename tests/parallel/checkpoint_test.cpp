@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "autograd/ops.h"
+#include "core/communicator.h"
 #include "parallel/checkpoint/manifest.h"
 #include "tests/support/layouts.h"
 #include "tests/support/workspace.h"
