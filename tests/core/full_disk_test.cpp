@@ -61,7 +61,9 @@ TEST_F(RanksOnAFullDisk, AllStopIfOneCannotFinishItsFile) {
     failing_call = {};
     EXPECT_TRUE(outcome) << call;
   }
-  EXPECT_EQ(checkpoints.resume_or_start(), 1);
+  EXPECT_EQ(entries_of(folder + "/checkpoints"),
+            std::vector{std::filesystem::path(folder) / "checkpoints/step-00000001"});
+  run.world.communicator().largest(0);  // before the first rank's folder goes
 }
 
 }  // namespace
