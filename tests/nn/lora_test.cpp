@@ -68,11 +68,17 @@ TEST_F(Lora, OnlyTheAdaptersLearnAndTheBaseStaysPacked) {
   plain.initialize(1, device());
   const Doubles base = reference_cast(Matrix::of(plain.blocks[0].qkv.weight.value()), "nf4-dq").values;
 
-  const int64_t before = memory_use(device()).bytes;
-  Adapted run(config, {.rank = 2, .base_format = format_named("nf4-dq")},
-              {.precision = Precision("fp32"), .optimizer = {.lr = 1e-2}});
-  EXPECT_LT(memory_use(device()).bytes - before,
-            plain.parameter_count());  // a byte each, with the FP32 embeddings
+  const LoraOptions lora{.rank = 2, .base_format = format_named("nf4-dq")};
+  const EngineOptions options{.precision = Precision("fp32"), .optimizer = {.lr = 1e-2}};
+  // By what it frees, since a thread makes its workspace whenever it first gets a task, and keeps it.
+  auto held = std::make_unique<Adapted>(config, lora, options);
+  const int64_t with_model = memory_use(device()).bytes;
+  held.reset();
+  const int64_t freed = with_model - memory_use(device()).bytes;
+  EXPECT_GT(freed, plain.parameter_count() / 2);
+  EXPECT_LT(freed, plain.parameter_count());  // a byte each, with the FP32 embeddings
+
+  Adapted run(config, lora, options);
   const double first = run.step();
   for (int step = 0; step < 3; ++step) run.step();
   EXPECT_LT(run.step(), first - 0.1);
