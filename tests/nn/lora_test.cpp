@@ -2,6 +2,7 @@
 #include "autograd/packed_weight.h"
 #include "autograd/parameter_home.h"
 #include "core/device_runtime.h"
+#include "kernels/threads.h"
 #include "tests/support/fixture_models.h"
 #include "tests/support/gradient_check.h"
 #include "tests/support/layouts.h"
@@ -63,22 +64,18 @@ TEST_F(Lora, GradientsPassThroughAPackedLayer) {
 }
 
 TEST_F(Lora, OnlyTheAdaptersLearnAndTheBaseStaysPacked) {
+  set_thread_count(1);  // another thread takes its working memory whenever it first gets a task
   const TransformerConfig config{.layers = 1, .heads = 2, .width = 128, .context = 16, .vocab = 50};
   Transformer plain(config);
   plain.initialize(1, device());
   const Doubles base = reference_cast(Matrix::of(plain.blocks[0].qkv.weight.value()), "nf4-dq").values;
 
-  const LoraOptions lora{.rank = 2, .base_format = format_named("nf4-dq")};
-  const EngineOptions options{.precision = Precision("fp32"), .optimizer = {.lr = 1e-2}};
-  // By what it frees, since a thread makes its workspace whenever it first gets a task, and keeps it.
-  auto held = std::make_unique<Adapted>(config, lora, options);
-  const int64_t with_model = memory_use(device()).bytes;
-  held.reset();
-  const int64_t freed = with_model - memory_use(device()).bytes;
-  EXPECT_GT(freed, plain.parameter_count() / 2);
-  EXPECT_LT(freed, plain.parameter_count());  // a byte each, with the FP32 embeddings
-
-  Adapted run(config, lora, options);
+  const int64_t before = memory_use(device()).bytes;
+  Adapted run(config, {.rank = 2, .base_format = format_named("nf4-dq")},
+              {.precision = Precision("fp32"), .optimizer = {.lr = 1e-2}});
+  const int64_t held = memory_use(device()).bytes - before;
+  EXPECT_GT(held, plain.parameter_count() / 2);
+  EXPECT_LT(held, plain.parameter_count());  // a byte each, with the FP32 embeddings
   const double first = run.step();
   for (int step = 0; step < 3; ++step) run.step();
   EXPECT_LT(run.step(), first - 0.1);
