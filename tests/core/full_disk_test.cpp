@@ -51,18 +51,22 @@ using RanksOnAFullDisk = Workspace;
 TEST_F(RanksOnAFullDisk, AllStopIfOneCannotFinishItsFile) {
   TinyTraining run(kTinyGpt2, {.layout = {.shard = Shard::full}});
   const std::string folder = run.world.communicator().gather(at("run"))[0];
-  Checkpoints checkpoints(run.engine, folder, {.on_note = [](const std::string& /*line*/) {}});
+  const CheckpointOptions quiet{.on_note = [](const std::string& /*line*/) {}};
+  auto checkpoints = std::make_unique<Checkpoints>(run.engine, folder, quiet);
   run.step();
-  checkpoints.save();
+  checkpoints->save();
   for (const char* call : {"fsync", "close"}) {
     run.step();
     failing_call = run.world.rank() == 1 ? call : "";
-    const auto outcome = fails_with({"rank-00001.bin", "No space"}, [&] { checkpoints.save(); });
+    const auto outcome = fails_with({"rank-00001.bin", "No space"}, [&] { checkpoints->save(); });
     failing_call = {};
     EXPECT_TRUE(outcome) << call;
   }
   EXPECT_EQ(entries_of(folder + "/checkpoints"),
             std::vector{std::filesystem::path(folder) / "checkpoints/step-00000001"});
+  checkpoints.reset();  // frees the folder's lock
+  TinyTraining next(kTinyGpt2, {.layout = {.shard = Shard::full}});
+  EXPECT_EQ(Checkpoints(next.engine, folder, quiet).resume_or_start(), 1);
   run.world.communicator().largest(0);  // before the first rank's folder goes
 }
 
