@@ -96,10 +96,11 @@ def packed_folders(name: str, folder: Path, recipes: list[str], text: Path, scra
     for index, recipe in enumerate(recipes):
         out = scratch / f"{name}-{index}"
         mantissa("quantize", "--model", folder, "--data", text, "--out", out, "--format", *recipe.split())
-        # transformers runs four-bit floats in BF16, unless it unpacks them first, which drops the inputs' rounding.
-        in_bf16 = "fp4" in recipe and "activation" in recipe
+        # transformers runs MX and NVFP4 in BF16, unless it unpacks them first, which drops the inputs' rounding.
+        microscaled = recipe.startswith(("mx", "nvfp4"))
+        in_bf16 = microscaled and "activation" in recipe
         unpack = {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
-        settings = unpack if "fp4" in recipe and not in_bf16 else {}
+        settings = unpack if microscaled and not in_bf16 else {}
         dtype = torch.bfloat16 if in_bf16 else torch.float32
         model = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=dtype, **settings).to(dtype)
         theirs, bound = their_loss(model.eval(), folder, text, 128), 2e-2 if in_bf16 else 1e-3
