@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "kernels/cpu/gemm_route.h"
 #include "kernels/cpu/gemm_tiling.h"
+#include "kernels/cpu/integer_gemm.h"
 #include "kernels/cpu/onednn_gemm.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -242,17 +243,21 @@ class Gemm final : public kernels::GemmKernels {
     const Destination result = destination_of(a, b, out, options);
     if (options.fast_accumulation && kernels::accumulate_fast(a.spec, b.spec))
       return multiply_fast(a, b, out, options, result);
-    if (const GemmRoute route = route_for(a.spec, b.spec); route != GemmRoute::own_fp32) {
-      const DType dtype = route == GemmRoute::onednn_bf16 ? DType::bf16 : DType::fp32;
-      return onednn_multiply(a, b, options, dtype, [&](const Tile& tile, const float* sums, int64_t stride) {
-        write_sums(sums, stride, tile.rows, tile.columns, result.at(tile.first_row, tile.first_column));
-      });
-    }
+    const auto finish = [&](const Tile& tile, const float* sums, int64_t stride) {
+      write_sums(sums, stride, tile.rows, tile.columns, result.at(tile.first_row, tile.first_column));
+    };
+    const GemmRoute route = route_for(options.transpose_a ? a.spec.transposed() : a.spec,
+                                      options.transpose_b ? b.spec : b.spec.transposed());
+    if (route == GemmRoute::own_integers) return integer_multiply(a, b, options, finish);
+    if (route != GemmRoute::own_fp32)
+      return onednn_multiply(a, b, options, route == GemmRoute::onednn_bf16 ? DType::bf16 : DType::fp32,
+                             finish);
     multiply_in_slabs(a, b, out, options, options.transpose_a ? kMaxTransposedDepth : kMaxDepth, result);
   }
 
   std::string path(const QuantSpec& a, const QuantSpec& b) const override {
     const GemmRoute route = route_for(a, b);
+    if (route == GemmRoute::own_integers) return "decoded to 8-bit integers on AVX-512 VNNI";
     const bool in_bf16 = route == GemmRoute::onednn_bf16;
     const ElementFormat multiplied = element_of(in_bf16 ? DType::bf16 : DType::fp32);
     const char* engine =

@@ -14,6 +14,8 @@
 #include "tests/support/gemm_check.h"
 #include "tests/support/instruction_sets.h"
 #include "tests/support/reference_formats.h"
+#include "kernels/cpu/integer_gemm.h"
+#include "kernels/quantize.h"
 
 namespace mantissa::test {
 namespace {
@@ -34,6 +36,24 @@ TEST_P(CpuGemm, OneDnnMatchesTheReferenceInFp32) { check_route(GemmRoute::onednn
 TEST_P(CpuGemm, OneDnnMatchesTheReferenceInBf16) {
   if (!cpu::onednn_multiplies(DType::bf16)) GTEST_SKIP() << "oneDNN multiplies BF16 only with AVX-512";
   check_route(GemmRoute::onednn_bf16);
+}
+
+TEST(IntegerGemm, MatchesTheReferenceInEveryLayout) {
+  if (!cpu::has_byte_products()) GTEST_SKIP() << "this processor has no AVX-512 VNNI";
+  cpu::force_gemm_route(GemmRoute::own_integers);
+  for (const auto& [left, right] : {std::pair("mxfp6-e2m3", "mxfp4"), {"mxfp4", "mxfp6-e2m3"}, {"nvfp4", "nvfp4"}}) {
+    EXPECT_TRUE(mentions(kernels::gemm_path(format_named(left), format_named(right), Device::cpu), {"VNNI"}));
+    for (const Shape& sizes : {Shape{2, 1, 1}, Shape{7, 5, 3}, Shape{16, 32, 64}, Shape{33, 90, 801}, Shape{2100, 9, 40}, Shape{5, 1100, 97}})
+      check_product(left, right, sizes);
+  }
+  EXPECT_FALSE(cpu::multiply_as_integers(format_named("mxfp6-e3m2"), format_named("mxfp4")));
+  EXPECT_FALSE(cpu::multiply_as_integers(format_named("nvfp4"), format_named("mxfp4")));
+  const Tensor x = random_tensor({2, 64}, 1), out = zeros({2, 2});
+  set(x, 70, NAN);
+  const QuantizedTensor codes = kernels::quantize(x, format_named("mxfp4"));
+  kernels::gemm(codes, codes, out, {.transpose_b = true});
+  EXPECT_TRUE(std::isfinite(doubles(out)[0]) && std::isnan(doubles(out)[1]) && std::isnan(doubles(out)[2]));
+  cpu::force_gemm_route(std::nullopt);
 }
 
 TEST_P(CpuGemm, OurKernelGivesTheSameBitsOnAnyNumberOfThreads) {

@@ -8,7 +8,6 @@
 #include "tests/support/reference_formats.h"
 
 namespace mantissa::test {
-namespace {
 
 void check_product(const std::string& left, const std::string& right, const Shape& sizes) {
   SCOPED_TRACE(left + " by " + right + ", " + to_string(sizes));
@@ -40,8 +39,6 @@ void check_product(const std::string& left, const std::string& right, const Shap
     EXPECT_TRUE(close(out, biased, gemm_tolerance(out.dtype(), left))) << "layout " << layout;
   }
 }
-
-}  // namespace
 
 QuantizedTensor gemm_operand(const Tensor& rows, const std::string& format, bool stored_transposed) {
   const QuantSpec spec = format_named(format);
