@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/check.h"
+#include "core/text.h"
 
 namespace mantissa::analysis {
 namespace {
@@ -15,8 +16,7 @@ std::string in_words(const OperandSpec& operand) {
                      operand.rounding == Rounding::stochastic ? " with stochastic rounding" : "");
 }
 
-std::string in_words(const GemmSpec& gemm, size_t index) {
-  const std::string_view left = kOperandNames[2 * index], right = kOperandNames[2 * index + 1];
+std::string in_words(const GemmSpec& gemm, std::string_view left, std::string_view right) {
   std::string text = gemm.left == gemm.right
                          ? fmt::format("the {} and the {} to {}", left, right, in_words(gemm.left))
                          : fmt::format("the {} to {} and the {} to {}", left, in_words(gemm.left), right,
@@ -24,6 +24,10 @@ std::string in_words(const GemmSpec& gemm, size_t index) {
   if (gemm.rotation.size > 1)
     text += fmt::format(", after a Hadamard rotation of size {}", gemm.rotation.size);
   return gemm.fast_accumulation ? text + ", and may sum them with less than FP32's accuracy" : text;
+}
+
+std::string in_words(const GemmSpec& gemm, size_t index) {
+  return in_words(gemm, kOperandNames[2 * index], kOperandNames[2 * index + 1]);
 }
 
 std::string in_words(const Recipe& recipe) {
@@ -37,8 +41,9 @@ std::string in_words(const Recipe& recipe) {
         in_words(forward, 0), in_words(input_gradient.left));
   return fmt::format(
       "forward rounds {}. The GEMM for the input's gradient rounds {}. The GEMM for the weight's gradient "
-      "rounds {}.",
-      in_words(forward, 0), in_words(input_gradient, 1), in_words(weight_gradient, 2));
+      "rounds {}.{}",
+      in_words(forward, 0), in_words(input_gradient, 1), in_words(weight_gradient, 2),
+      recipe.backward_from_rounded ? " Both start from the operands that forward rounded." : "");
 }
 
 }  // namespace
@@ -72,6 +77,32 @@ std::vector<std::string> in_words(const Precision& precision) {
          fmt::format("After {:g}% of the run, each update also pulls the weights toward their rounded "
                      "values, with a strength of {:g}.",
                      100 * precision.pull.start, precision.pull.strength));
+  std::ranges::move(further_fields_in_words(precision), std::back_inserter(sentences));
+  return sentences;
+}
+
+std::vector<std::string> further_fields_in_words(const Precision& precision) {
+  std::vector<std::string> sentences;
+  const auto add_if = [&](bool applies, std::string sentence) {
+    if (applies) sentences.push_back(std::move(sentence));
+  };
+  add_if(precision.osci_reset.threshold > 0,
+         fmt::format("After {:g}% of the run, weights that oscillate are reset every {} steps.",
+                     100 * precision.osci_reset.start, precision.osci_reset.period));
+  add_if(precision.fallback_blocks > 0,
+         fmt::format("The model ends with {} in {}.", counted(precision.fallback_blocks, "block"),
+                     describe(precision.fallback)));
+  const DelayedScaling& scaling = precision.delayed_scaling;
+  add_if(scaling != DelayedScaling(),
+         fmt::format("Delayed scales follow the largest value of the last {}, with a margin of {}.",
+                     counted(scaling.rule == DelayedScaling::Rule::max ? scaling.history : 1, "step"),
+                     scaling.margin));
+  for (size_t index = 0; const GemmSpec& product : precision.attention.products()) {
+    add_if(product != GemmSpec(),
+           fmt::format("Attention's product for the {} rounds {}.", kAttentionProductNames[index++],
+                       in_words(product, "left operand", "right one")));
+  }
+  add_if(precision.attention.smooth_keys, "The keys' mean is subtracted first.");
   return sentences;
 }
 

@@ -46,7 +46,7 @@ Var dropout(const Var& x, float rate) {
   if (rate == 0 || !is_training()) return x;
   ForwardContext& context = current_context();
   const Noise noise =
-      context.random.noise_for(x.shape(), fmt::format("dropout/{}", context.random.dropouts++));
+      context.random.noise_for(x.shape(), fmt::format("dropout/{}", context.random.noisy_ops++));
   return record(
       "dropout", kernels::dropout(x.value(), rate, noise), {x},
       [rate, noise](const Tensor& gradient) { return std::vector{kernels::dropout(gradient, rate, noise)}; });

@@ -29,7 +29,7 @@ struct RandomState {
   // The range of the global batch that this micro-batch holds.
   int64_t first_sample = 0;
   int64_t samples = 1;
-  int64_t dropouts = 0;  // counts the dropout ops so far, so that each has its own mask
+  int64_t noisy_ops = 0;  // counts the ops so far that have no name for their noise, such as dropout
 };
 
 struct PrecisionState {
@@ -57,6 +57,7 @@ struct ForwardContext {
   RandomState random{};
   PrecisionState precision{};
   Hooks hooks{};
+  float z_loss = 0;  // as in `EngineOptions`
   bool recomputes = false;
   int64_t recomputable_stretches = 0;  // counts the calls of `recomputable` so far
 };

@@ -5,6 +5,7 @@
 #include "autograd/node.h"
 #include "autograd/ops.h"
 #include "autograd/precision_plan.h"
+#include "autograd/rounded_attention.h"
 #include "kernels/attention.h"
 #include "kernels/embedding.h"
 
@@ -37,8 +38,11 @@ Var attention(const Var& qkv, const Heads& heads, bool causal) {
 
 Var attention(const Var& qkv, const Heads& heads, const AttentionOptions& options) {
   const kernels::AttentionSpec spec = attention_spec(heads, options);
-  const kernels::AttentionOutputs out = kernels::attention(qkv.value(), spec);
   if (LinearObserver* observer = current_context().hooks.observer) observer->attention(qkv.value(), spec);
+  const Precision* precision = PrecisionPlan::precision_in_force();
+  if (precision != nullptr && precision->attention.rounds())
+    return rounded_attention(qkv, spec, precision->attention);
+  const kernels::AttentionOutputs out = kernels::attention(qkv.value(), spec);
   return record("attention", out.values, {qkv},
                 [spec, input = qkv.value(), kept = kernels::kept_for_backward(out)](const Tensor& gradient) {
                   return std::vector{kernels::attention_backward(input, kept, gradient, spec)};

@@ -68,9 +68,15 @@ class ChunkedHead {
       const Tensor logits = Tensor::empty({count, columns}, logits_dtype_, hidden_.device());
       const kernels::ColumnwiseOperand saved =
           layer_->forward(hidden_.matrix().slice(first, count), nullptr, logits, upstream.defined());
-      const kernels::CrossEntropyArguments task{
-          logits,   targets_.slice(first, count), kIgnoredTarget, losses.slice(first, count), {},
-          upstream, columns - vocabulary_};
+      const kernels::CrossEntropyArguments task{logits,
+                                                targets_.slice(first, count),
+                                                kIgnoredTarget,
+                                                losses.slice(first, count),
+                                                {},
+                                                upstream,
+                                                columns - vocabulary_,
+                                                {},
+                                                z_loss_};
       upstream.defined() ? layer_->backward(gradient_of(task), saved, at_hidden.matrix().slice(first, count))
                          : kernels::cross_entropy(task);
     }
@@ -93,6 +99,7 @@ class ChunkedHead {
   Tensor hidden_, targets_, totals_;
   int64_t vocabulary_;
   DType dtype_, logits_dtype_;
+  float z_loss_ = current_context().z_loss;
   bool finished_ = false;
 };
 
@@ -138,9 +145,9 @@ Loss cross_entropy(const Var& logits, const Tensor& targets) {
   const Tensor losses = Tensor::empty({values.rows(), 2}, DType::fp32, values.device());
   kernels::cross_entropy({values, targets, kIgnoredTarget, losses});
   const Tensor totals = kernels::sum(losses, 0);
-  const auto backward = [values, targets, losses](const Tensor& upstream) {
+  const auto backward = [values, targets, losses, z_loss = current_context().z_loss](const Tensor& upstream) {
     const Tensor gradient = kernels::empty_like(values);
-    kernels::cross_entropy({values, targets, kIgnoredTarget, losses, gradient, upstream});
+    kernels::cross_entropy({values, targets, kIgnoredTarget, losses, gradient, upstream, 0, {}, z_loss});
     return std::vector{gradient};
   };
   return {record("cross_entropy", entry(totals, 0), {logits}, backward), entry(totals, 1)};

@@ -25,6 +25,33 @@ bool matches(const std::vector<std::string>& patterns, const std::string& layer)
   });
 }
 
+// A layer's name up to the end of its first part that is a number. Empty if it has none.
+std::string block_of(const std::string& layer) {
+  for (size_t first = 0, end = 0; first < layer.size(); first = end + 1) {
+    end = std::min(layer.find('.', first), layer.size());
+    if (layer.find_first_not_of("0123456789", first) >= end) return layer.substr(0, end);
+  }
+  return {};
+}
+
+// How many of the last `layers` take the fallback.
+int64_t tail_of(const std::vector<const Parameter*>& layers, const Precision& precision) {
+  if (precision.fallback_blocks == 0)
+    return std::llround(precision.fallback_tail * static_cast<double>(layers.size()));
+  std::set<std::string> blocks;
+  int64_t tail = 0;
+  for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
+    const std::string block = block_of(layer_name(**layer));
+    if (block.empty()) continue;
+    if (!blocks.contains(block) && std::ssize(blocks) == precision.fallback_blocks) break;
+    blocks.insert(block);
+    tail = layer - layers.rbegin() + 1;
+  }
+  require(std::ssize(blocks) == precision.fallback_blocks, "fallback_blocks is {}, but the model has {}",
+          precision.fallback_blocks, counted(std::ssize(blocks), "block"));
+  return tail;
+}
+
 std::string in_words(const OperandSpec& operand) {
   return (operand.quantizer ? operand.quantizer->name() + ", held in " : "") + describe(operand.format) +
          (operand.rounding == Rounding::stochastic ? ", stochastic" : "");
@@ -82,8 +109,7 @@ PrecisionPlan::PrecisionPlan(Precision precision, const std::vector<Parameter*>&
   require_matches("`exclude`", precision_.exclude);
   for (const RecipeOverride& change : precision_.overrides) require_matches("the override of", change.layers);
 
-  int64_t before_tail = std::ssize(linear_weights_) -
-                        std::llround(precision_.fallback_tail * static_cast<double>(linear_weights_.size()));
+  int64_t before_tail = std::ssize(linear_weights_) - tail_of(linear_weights_, precision_);
   std::vector<ScaleTable::Entry> delayed;
   for (Parameter* weight : parameters) {
     if (weight->shape().rank() != 2) continue;
@@ -99,7 +125,7 @@ PrecisionPlan::PrecisionPlan(Precision precision, const std::vector<Parameter*>&
       }
     }
   }
-  scales_ = ScaleTable(delayed, device);
+  scales_ = ScaleTable(delayed, device, precision_.delayed_scaling);
 }
 
 std::vector<PrecisionPlan::Phase> PrecisionPlan::phases_of(const Parameter& weight, bool in_tail) const {
@@ -176,6 +202,10 @@ const Recipe* PrecisionPlan::recipe_of(const Parameter& weight) const {
   return phase != nullptr ? &phase->recipe : nullptr;
 }
 
+const QuantizedLinear& PrecisionPlan::layer_of(const Parameter& weight) const {
+  return *phase_of(weight)->layer;
+}
+
 std::optional<kernels::QuantizeRequest> PrecisionPlan::request_for_slices(const Parameter& weight) const {
   const Phase* phase = phase_of(weight);
   return phase != nullptr ? phase->layer->request_for_slices() : std::nullopt;
@@ -212,6 +242,10 @@ std::vector<std::string> PrecisionPlan::describe() const {
     lines.push_back(in_words("weight gradient", phase->recipe.weight_gradient, device_));
   }
   lines.push_back(in_words(groups.empty() ? "every GEMM" : "other GEMMs", fallback.forward, device_));
+  for (size_t index = 0; const GemmSpec& product : precision_.attention.products()) {
+    const std::string name = fmt::format("attention's {}", kAttentionProductNames[index++]);
+    if (product != GemmSpec()) lines.push_back(in_words(name, product, device_));
+  }
   if (precision_.logits != DType::fp32 || precision_.residual != DType::fp32 || precision_.gemm_epilogues) {
     lines.push_back(fmt::format("logits in {}, the residual stream in {}{}", precision_.logits,
                                 precision_.residual,

@@ -34,6 +34,8 @@ class PrecisionPlan : NonCopyable {
   void forget_weights();
   // The weight's recipe in the current step. Null unless the weight is a matrix.
   const Recipe* recipe_of(const Parameter& weight) const;
+  // The layer that applies that recipe, which must exist.
+  const QuantizedLinear& layer_of(const Parameter& weight) const;
   std::optional<kernels::QuantizeRequest> request_for_slices(const Parameter& weight) const;
 
   // One line for each GEMM, with its operands' formats and how this device multiplies them.

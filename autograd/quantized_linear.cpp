@@ -5,15 +5,32 @@
 #include "autograd/forward_context.h"
 #include "autograd/node.h"
 #include "autograd/parameter_storage.h"
+#include "autograd/rotation.h"
 #include "kernels/backend.h"
-#include "kernels/hadamard.h"
+#include "kernels/layout.h"
 #include "kernels/reduce.h"
 
 namespace mantissa {
 namespace {
 
-// Transformer Engine's fixed Hadamard signs, +++-+------+-+--, repeated. A set bit is a minus.
-constexpr uint64_t kFixedSigns = 0xD7E8D7E8D7E8D7E8;
+Tensor padded_with_zeros(const Tensor& x, int axis, int64_t multiple) {
+  const Tensor matrix = x.matrix();
+  const int64_t length = matrix.shape()[axis];
+  if (length % multiple == 0) return x;
+  Tensor padded = Tensor::zeros(matrix.shape().with(axis, round_up(length, multiple)), x.dtype(), x.device());
+  kernels::copy_along(axis, length, matrix, 0, padded, 0);
+  return padded;
+}
+
+// A packed weight is multiplied as it is stored, so the gradient that meets it cannot be rotated either.
+GemmSpec without_rotation(GemmSpec gemm) {
+  gemm.rotation = {};
+  if (gemm.left.format.scale_rule == ScaleRule::ms_eden) {
+    gemm.left.format.scale_rule = ScaleRule::floor;
+    gemm.left.rounding = Rounding::stochastic;
+  }
+  return gemm;
+}
 
 }  // namespace
 
@@ -26,17 +43,20 @@ QuantizedLinear::QuantizedLinear(Parameter& weight, const Recipe& recipe, DType 
                          recipe.weight_gradient.fast_accumulation},
       table_(table) {
   const auto operand_at = [&](int index, int use) {
-    const GemmSpec gemm = recipe.gemms()[index / 2];
+    const GemmSpec gemm =
+        weight.is_packed() ? without_rotation(recipe.gemms()[index / 2]) : recipe.gemms()[index / 2];
     OperandSpec spec = index % 2 == 0 ? gemm.left : gemm.right;
     // A tensor's second GEMM sums over its rows, so the blocks are transposed. Under QAT the input and weight
     // keep their forward blocks.
     if (use == 2 && (!straight_through_ || kOperandNames[index] == "gradient"))
       spec.format = spec.format.transposed();
     return Operand{spec, fmt::format("{}/{}/{}", weight.name(), kOperandNames[index], use), gemm.rotation,
-                   index};
+                   index, gemm.has_eden()};
   };
   const auto bind = [&](int first, int second) {
     Uses uses{operand_at(first, 1), operand_at(second, 2)};
+    uses.second_from_first =
+        recipe.backward_from_rounded && kOperandNames[first] != "gradient" && !uses.alike();
     for (Operand* operand : {&uses.first, &uses.second}) {
       if (delayed != nullptr && operand->spec.format.tensor_scale == TensorScale::delayed) {
         operand->scale_entry = std::ssize(*delayed);
@@ -83,8 +103,8 @@ void QuantizedLinear::backward(const Incoming& gradient, const kernels::Columnwi
       quantize(gradient, gradient_, {.first = input_gradient.defined(), .second = !weight_.is_frozen()});
   Pending beside_the_last_gemm;
   if (input_gradient.defined()) {
-    const kernels::ColumnwiseOperand weight =
-        weights(rowwise.columns, {.first = false, .second = true}).columnwise;
+    const int64_t outputs = gradient.rounded ? rowwise.columns : gradient.source.shape()[-1];
+    const kernels::ColumnwiseOperand weight = weights(outputs, {.first = false, .second = true}).columnwise;
     const kernels::GemmOptions options{.transpose_b = weight.transposed,
                                        .fast_accumulation = fast_accumulation_[1]};
     slope != nullptr ? kernels::gemm(rowwise, operand_of(weight.matrix), input_gradient, options, *slope)
@@ -164,7 +184,7 @@ kernels::QuantizeRequest QuantizedLinear::request_for(const Operand& operand, co
                                                       bool batched) const {
   const ForwardContext& context = current_context();
   kernels::QuantizeOptions options{.rounding = operand.spec.rounding};
-  if (options.rounding == Rounding::stochastic) {
+  if (options.rounding == Rounding::stochastic || operand.spec.format.scale_rule == ScaleRule::ms_eden) {
     options.noise = context.random.noise_for(shape, noise_name(operand));
     if (!batched) options.noise.first = 0;
   }
@@ -176,12 +196,29 @@ kernels::QuantizeRequest QuantizedLinear::request_for(const Operand& operand, co
   return {operand.spec.format, std::move(options)};
 }
 
-Tensor QuantizedLinear::rotated(const Tensor& x, const Operand& operand, int axis) const {
-  if (operand.rotation.size == 1) return x;
-  if (!operand.rotation.fresh_signs) return kernels::hadamard(x, axis, {operand.rotation.size, kFixedSigns});
-  const Noise signs =
-      current_context().random.noise(fmt::format("{}/{}", weight_.name(), kGemmNames[operand.index / 2]));
-  return kernels::hadamard(x, axis, {operand.rotation.size, signs.stream.bits64(0), signs});
+kernels::Hadamard QuantizedLinear::rotation_of(const Operand& operand) const {
+  return matrix_of(operand.rotation, current_context().random,
+                   fmt::format("{}/{}", weight_.name(), kGemmNames[operand.index / 2]));
+}
+
+kernels::ColumnwiseOperand QuantizedLinear::quantize_along(int axis, Tensor x, const Operand& operand,
+                                                           const kernels::QuantizeRequest& request,
+                                                           bool batched) const {
+  if (operand.pads) x = padded_with_zeros(x, axis, operand.rotation.size);
+  LinearObserver* observer = current_context().hooks.observer;
+  kernels::QuantizeRequest cast = request;
+  if (observer == nullptr && !operand.spec.quantizer && kernels::fuses_rotation(cast.spec, x.device())) {
+    cast.options.rotation = rotation_of(operand);
+    cast.options.rotation_axis = axis;
+  } else if (operand.rotation.size > 1) {
+    x = kernels::hadamard(x, axis, rotation_of(operand));
+  }
+  const kernels::Activated values{through_quantizer(x, operand, axis, batched)};
+  kernels::ColumnwiseOperand out =
+      axis == 0 ? kernels::quantize_both(values, nullptr, &cast).columnwise
+                : kernels::ColumnwiseOperand{kernels::quantize_both(values, &cast, nullptr).rowwise};
+  if (observer != nullptr) observer->rounded(weight_, operand.index, x, out.matrix, out.transposed);
+  return out;
 }
 
 Tensor QuantizedLinear::through_quantizer(const Tensor& x, const Operand& operand, int axis,
@@ -224,7 +261,8 @@ std::optional<kernels::OperandRequest> QuantizedLinear::request(const Shape& sha
   const ForwardContext& context = current_context();
   LinearObserver* observer = context.hooks.observer;
   if ((observer != nullptr && !observer->allows_fusion()) || context.hooks.first_non_finite != nullptr ||
-      rounds_as_exported(uses) || uses.first.needs_own_pass() || uses.second.needs_own_pass()) {
+      rounds_as_exported(uses) || (uses.second_from_first && wanted.second) || uses.first.needs_own_pass() ||
+      uses.second.needs_own_pass()) {
     return {};
   }
   kernels::OperandRequest request{.alike = uses.alike()};
@@ -248,12 +286,11 @@ kernels::Orientations QuantizedLinear::quantize(const Incoming& incoming, const 
   const kernels::QuantizeRequest first = request_for(uses.first, x.shape(), wanted.batched);
   const kernels::QuantizeRequest second =
       uses.alike() ? first : request_for(uses.second, x.shape(), wanted.batched);
-  LinearObserver* observer = current_context().hooks.observer;
   if (rounds_as_exported(uses)) {
     const Tensor source = x.value();
     const QuantizedTensor codes =
         &uses == &weights_ ? as_exported(source) : kernels::quantize(source, first.spec, first.options);
-    if (observer != nullptr) {
+    if (LinearObserver* observer = current_context().hooks.observer) {
       for (const Operand* operand : {&uses.first, &uses.second})
         observer->rounded(weight_, operand->index, source, codes, false);
     }
@@ -262,22 +299,21 @@ kernels::Orientations QuantizedLinear::quantize(const Incoming& incoming, const 
 
   const Tensor value = x.value();
   kernels::Orientations out;
-  if (wanted.first) {
-    const Tensor source = rotated(value, uses.first, 1);
-    out.rowwise =
-        kernels::quantize_both({through_quantizer(source, uses.first, 1, wanted.batched)}, &first, nullptr)
-            .rowwise;
-    if (observer != nullptr) observer->rounded(weight_, uses.first.index, source, out.rowwise, false);
-  }
-  if (wanted.second) {
-    const Tensor source = rotated(value, uses.second, 0);
-    out.columnwise =
-        kernels::quantize_both({through_quantizer(source, uses.second, 0, wanted.batched)}, nullptr, &second)
-            .columnwise;
-    if (observer != nullptr)
-      observer->rounded(weight_, uses.second.index, source, out.columnwise.matrix, out.columnwise.transposed);
-  }
+  if (wanted.first || (wanted.second && uses.second_from_first))
+    out.rowwise = quantize_along(1, value, uses.first, first, wanted.batched).matrix;
+  if (!wanted.second) return out;
+  const Tensor source = uses.second_from_first ? kernels::dequantize(out.rowwise) : value;
+  out.columnwise = quantize_along(0, source, uses.second, second, wanted.batched);
   return out;
+}
+
+DType QuantizedLinear::weight_dtype() const { return rounds_as_exported(weights_) ? DType::fp32 : compute_; }
+
+Tensor QuantizedLinear::forward_grid(const Tensor& weight) const {
+  Tensor grid = kernels::dequantize(
+      quantize(weight, weights_, {.first = true, .second = false, .batched = false}).rowwise);
+  const Operand& operand = weights_.first;
+  return operand.rotation.size > 1 ? kernels::inverse_hadamard(grid, 1, rotation_of(operand)) : grid;
 }
 
 // Quantises the weight as an export would. If a tensor-parallel split cuts through a scale's block, the whole
@@ -314,10 +350,8 @@ QuantizedTensor QuantizedLinear::operand_of(const QuantizedTensor& matrix) const
 kernels::Orientations QuantizedLinear::weights(int64_t outputs, Wanted wanted) {
   ParameterStorage& storage = ParameterStorage::of(weight_);
   if (const auto packed = storage.packed()) return {{}, {packed->matrix()}};
-  const DType source =
-      straight_through_ && weights_.first.spec.format.element.packed() ? DType::fp32 : compute_;
   const auto quantized = [&](bool first, bool second) {
-    return quantize(leading(storage.value(source), weight_.local_shape().with(0, outputs)), weights_,
+    return quantize(leading(storage.value(weight_dtype()), weight_.local_shape().with(0, outputs)), weights_,
                     {first, second, false});
   };
   if (storage.is_gathered_per_use()) {

@@ -82,6 +82,11 @@ class QuantizedLinear {
   // How ranks can quantise their own shards of the weight before an all-gather. Empty unless that gives
   // exactly the bytes of quantising the whole weight.
   std::optional<kernels::QuantizeRequest> request_for_slices() const;
+  // The dtype in which the layer reads its weight.
+  DType weight_dtype() const;
+  // What the forward GEMM makes of `weight`, this rank's tensor-parallel part in that dtype: the rounded
+  // values, rotated back, in FP32. All tensor-parallel ranks must call it.
+  Tensor forward_grid(const Tensor& weight) const;
 
  private:
   struct Operand {
@@ -89,9 +94,11 @@ class QuantizedLinear {
     std::string name;  // seeds its stochastic rounding
     Rotation rotation;
     int index;  // into `kOperandNames`
+    // MS-EDEN needs every value rotated, so its GEMM pads the summed axis with zeros to whole groups.
+    bool pads;
     int64_t scale_entry = -1;
 
-    // Whether a rotation or a user's quantiser runs before quantisation, which no fused kernel can do.
+    // Whether a rotation or a user's quantiser runs before quantisation, which no earlier kernel can do.
     bool needs_own_pass() const { return rotation.size > 1 || spec.quantizer; }
   };
 
@@ -99,6 +106,7 @@ class QuantizedLinear {
   // once.
   struct Uses {
     Operand first, second;
+    bool second_from_first = false;  // whether the second is quantised from the first's values
     bool alike() const {
       return first.spec == second.spec && !first.needs_own_pass() && !second.needs_own_pass();
     }
@@ -110,8 +118,11 @@ class QuantizedLinear {
   };
 
   kernels::QuantizeRequest request_for(const Operand& operand, const Shape& shape, bool batched) const;
-  // `x` after the operand's Hadamard rotation, if any, along the `axis` that its GEMM sums over.
-  Tensor rotated(const Tensor& x, const Operand& operand, int axis) const;
+  kernels::Hadamard rotation_of(const Operand& operand) const;
+  // Rotates and quantises `x` along the `axis` that the operand's GEMM sums over. Along axis 1 the result is
+  // never transposed.
+  kernels::ColumnwiseOperand quantize_along(int axis, Tensor x, const Operand& operand,
+                                            const kernels::QuantizeRequest& request, bool batched) const;
   Tensor through_quantizer(const Tensor& x, const Operand& operand, int axis, bool batched) const;
   std::string noise_name(const Operand& operand) const;
   std::optional<kernels::OperandRequest> request(const Shape& shape, const Uses& uses, Wanted wanted) const;

@@ -25,7 +25,7 @@ class Forgetting : NonCopyable {
 struct Replay {
   void operator()(std::span<Node> tape) const {
     ForwardContext context = current_context();
-    context.random.dropouts = dropouts;
+    context.random.noisy_ops = noisy_ops;
     const ContextScope same_masks(context);
     const Autocast same_dtype(autocast);
     const WithGrad inside_backward;
@@ -45,7 +45,7 @@ struct Replay {
 
   std::function<void()> stretch;
   size_t first_node;
-  int64_t dropouts = current_context().random.dropouts;
+  int64_t noisy_ops = current_context().random.noisy_ops;
   DType autocast = autocast_dtype();
 };
 

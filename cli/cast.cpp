@@ -35,6 +35,7 @@ class Caster {
     require(arguments.group_size.value_or(1) >= 1, "--group-size must be at least 1, not {}",
             arguments.group_size.value_or(1));
     if (arguments.group_size) spec_ = spec_.with_group_size(*arguments.group_size);
+    spec_.validate();
     const std::string rounding = lower_case(arguments.rounding);
     require(rounding == "nearest" || rounding == "stochastic",
             "unknown --rounding '{}'; the known ones are nearest, stochastic", arguments.rounding);
@@ -42,12 +43,14 @@ class Caster {
   }
 
   void note_idle_flags(const Arguments& arguments, Status& status) const {
-    status.note_idle(!arguments.scale_rule.empty() && spec_.block_scale != BlockScale::e8m0, "--scale-rule",
-                     "this is not an MX format");
+    status.note_idle(!arguments.scale_rule.empty() && spec_.block_scale != BlockScale::e8m0 &&
+                         !is_fitted(spec_.scale_rule),
+                     "--scale-rule", "this is not an MX format");
     status.note_idle(arguments.group_size && spec_.block_scale != BlockScale::fp32, "--group-size",
                      "this format has no FP32 scales by group");
-    status.note_idle(arguments.seed && rounding_ != Rounding::stochastic, "--seed",
-                     "--rounding is not stochastic");
+    status.note_idle(
+        arguments.seed && rounding_ != Rounding::stochastic && spec_.scale_rule != ScaleRule::ms_eden,
+        "--seed", "--rounding is not stochastic");
   }
 
   bool has_scales() const {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "analysis/recipe_words.h"
 #include "cli/train_config.h"
 #include "core/codec.h"
 #include "core/json.h"
@@ -75,21 +76,39 @@ const char* rounding_of(const OperandSpec& operand) {
   return operand.rounding == Rounding::stochastic ? "stochastic" : "nearest";
 }
 
+Json to_json(const OperandSpec& spec) {
+  return {{"layout", describe(spec.format)}, {"rounding", rounding_of(spec)}};
+}
+
 Json to_json(const Recipe& recipe) {
-  Json json{{"straight_through", recipe.straight_through}};
+  Json json{{"straight_through", recipe.straight_through},
+            {"backward_from_rounded", recipe.backward_from_rounded}};
   for (size_t index = 0; const OperandSpec& spec : operands_of(recipe)) {
     Json& gemm = json[std::string(kGemmNames[index / 2])];
     const Rotation rotation = recipe.gemms()[index / 2].rotation;
     gemm.update({{"rotation", rotation.size},
                  {"fresh_signs", rotation.fresh_signs},
                  {"fast_accumulation", recipe.gemms()[index / 2].fast_accumulation}});
-    gemm[std::string(kOperandNames[index++])] = {{"layout", describe(spec.format)},
-                                                 {"rounding", rounding_of(spec)}};
+    gemm[std::string(kOperandNames[index++])] = to_json(spec);
+  }
+  return json;
+}
+
+Json to_json(const AttentionRecipe& attention) {
+  if (!attention.rounds()) return {};
+  Json json{{"smooth_keys", attention.smooth_keys}};
+  for (size_t index = 0; const GemmSpec& product : attention.products()) {
+    json[std::string(kAttentionProductNames[index++])] = {{"left", to_json(product.left)},
+                                                          {"right", to_json(product.right)},
+                                                          {"rotation", product.rotation.size},
+                                                          {"fresh_signs", product.rotation.fresh_signs}};
   }
   return json;
 }
 
 Json to_json(const Precision& precision) {
+  const OsciReset& reset = precision.osci_reset;
+  const DelayedScaling& scaling = precision.delayed_scaling;
   Json json = to_json(precision.recipe);
   json.update({{"name", precision.name},
                {"compute", name_of(precision.compute)},
@@ -101,7 +120,21 @@ Json to_json(const Precision& precision) {
                {"residual", name_of(precision.residual)},
                {"quantized_head", precision.quantized_head},
                {"gemm_epilogues", precision.gemm_epilogues},
-               {"pull", {{"strength", precision.pull.strength}, {"start", precision.pull.start}}},
+               {"pull",
+                {{"strength", precision.pull.strength},
+                 {"start", precision.pull.start},
+                 {"power", precision.pull.power}}},
+               {"fallback_blocks", precision.fallback_blocks},
+               {"osci_reset",
+                {{"threshold", reset.threshold},
+                 {"start", reset.start},
+                 {"period", reset.period},
+                 {"window", reset.window}}},
+               {"delayed_scaling",
+                {{"history", scaling.history},
+                 {"margin", scaling.margin},
+                 {"rule", scaling.rule == DelayedScaling::Rule::max ? "max" : "most-recent"}}},
+               {"attention", to_json(precision.attention)},
                {"overrides", Json::array()}});
   for (const RecipeOverride& change : precision.overrides)
     json["overrides"]
@@ -114,6 +147,8 @@ void print_recipe(const Recipe& recipe) {
   if (recipe.straight_through)
     fmt::print(
         "straight through: backward reads the forward GEMM's operands, rounded as an export rounds them\n");
+  if (recipe.backward_from_rounded)
+    fmt::print("backward starts from the input and weight that forward rounded\n");
   fmt::print("{:<17}{:<10}{:<12}{}\n", "GEMM", "operand", "rounding", "format");
   for (size_t index = 0; const OperandSpec& spec : operands_of(recipe)) {
     const auto [size, fresh] = recipe.gemms()[index / 2].rotation;
@@ -142,6 +177,8 @@ void print_preset(const Precision& precision) {
   if (precision.pull.strength > 0)
     fmt::print("after {:g}% of the steps, masters are pulled to their rounded values with strength {:g}\n",
                100 * precision.pull.start, precision.pull.strength);
+  for (const std::string& sentence : analysis::further_fields_in_words(precision))
+    fmt::print("{}\n", sentence);
   fmt::print("\n");
   print_recipe(precision.recipe);
   for (const RecipeOverride& change : precision.overrides) {

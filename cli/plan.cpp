@@ -169,8 +169,11 @@ void plan(const Arguments& arguments, const World& world) {
     Json figures = estimate(work, device, threads, gpu);
     // Ranks that hold the same values each save a share of them.
     const Memory memory = training_memory(work, device, threads, gpu.capability);
-    const double saved = (memory.masters + memory.moments) * work.slices() /
-                         static_cast<double>(work.layout.batch_shares(ranks));
+    // Checkpoints hold FP32 values, whatever the form of the state.
+    const double held = work.frozen ? 3 * memory.masters
+                                    : sizeof(float) * work.elements() / work.slices() +
+                                          work.state_bytes(OptimizerState::fp32);
+    const double saved = held * work.slices() / static_cast<double>(work.layout.batch_shares(ranks));
     figures["save_buffer_bytes_per_rank"] =
         whole(config.blocking_saves() || config.save_every() == 0 ? 0 : saved);
     arguments.json ? fmt::print("{}\n", to_text(figures)) : print(figures, work, gpu);

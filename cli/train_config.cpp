@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <sstream>
+#include <utility>
 
 #include "core/check.h"
 #include "core/named_table.h"
@@ -71,11 +72,20 @@ constexpr auto kHelp = std::to_array<FieldHelp>({
     {"Optimiser", "micro_batch", "N", "most sequences in one pass on one rank (default: all of its share)"},
     {"Optimiser", "steps", "N", "optimiser steps"},
     {"Optimiser", "epochs", "X", "passes over the data, which sets the steps"},
+    {"Optimiser", "optimizer", "NAME",
+     "adamw, or muon for the linear layers' weights; both take the same --lr"},
+    {"Optimiser", "optimizer_state", "KIND",
+     "fp32, or lean for masters and moments in 8 bits beside the 16-bit weights"},
+    {"Optimiser", "schedule", "NAME",
+     "cosine, linear, wsd or constant: what the rate does after the warm-up"},
     {"Optimiser", "lr", "X", "peak learning rate"},
     {"Optimiser", "min_lr", "X", "learning rate of the last step, at most --lr"},
-    {"Optimiser", "warmup", "N", "steps of linear warm-up, before the cosine"},
+    {"Optimiser", "warmup", "N", "steps of linear warm-up"},
+    {"Optimiser", "cooldown", "SHARE", "the share of the steps in which wsd decays"},
     {"Optimiser", "beta1", "X", "decay of AdamW's mean"},
     {"Optimiser", "beta2", "X", "decay of AdamW's mean square"},
+    {"Optimiser", "muon_momentum", "X", "decay of Muon's mean"},
+    {"Optimiser", "z_loss", "X", "also train against X times the logits' squared log-sum-exp; 1e-4 is usual"},
     {"Optimiser", "weight_decay", "X", "on matrices only"},
     {"Optimiser", "clip", "X", "largest gradient norm; 0 for no limit"},
     {"Optimiser", "seed", "N", "of the weights, the data order and all noise"},
@@ -107,9 +117,19 @@ constexpr auto kHelp = std::to_array<FieldHelp>({
     {kSpikes, "skip_batches", "K", "with --from-step, leave out the next K batches"},
     {kComparison, "precisions", "A,B,...",
      "presets, or recipes of --config; compare's first is the baseline"},
-    {kComparison, "seeds", "N", "run each with the seeds 1 to N (default: 3)"},
+    {kComparison, "seeds", "N",
+     "run each with N seeds (default: 3); with --until-interval, at most N (default: 64)"},
+    {kComparison, "first_seed", "N",
+     "the first of the seeds (default: 1), to keep those for tuning and for reporting apart"},
+    {kComparison, "until_interval", "POINTS",
+     "add seeds, from 8 on, until every gap's interval is within ± POINTS"},
+    {kComparison, "vary", "FLAG=VALUES...",
+     "also compare over a flag's values, such as lr=1e-3,3e-3; may be repeated"},
+    {kComparison, "token_cost", "",
+     "also train the baseline for half and twice the steps, to give each gap in tokens"},
+    {kComparison, "jobs", "N", "runs side by side, each on its share of the ranks or cores (default: 1)"},
     {kComparison, "within", "PERCENT",
-     "judge each gap by this bound; exits with 2 if one is outside, or else 3 if one needs more seeds"},
+     "judge each gap by this bound; exits with 2 if one is outside, or else 3 if one is undecided"},
 });
 
 const Field& field_of(const FieldHelp& row) { return *TrainConfig::descriptor()->FindFieldByName(row.field); }
@@ -140,6 +160,22 @@ std::vector<std::string> items_of(const std::string& flag, const std::string& li
     items.push_back(item.erase(item.find_last_not_of(' ') + 1));
   require(std::ranges::count(items, "") == 0, "{} has an empty item in '{}'", flag, list);
   return items;
+}
+
+// The field of a flag that --vary names, with or without its dashes.
+const FieldHelp& varied_field(std::string name) {
+  name.erase(0, name.find_first_not_of("- ")).erase(name.find_last_not_of(' ') + 1);
+  std::ranges::replace(name, '-', '_');
+  const auto* row = std::ranges::find(kHelp, lower_case(name), &FieldHelp::field);
+  require(row != kHelp.end() && std::string_view(row->group) != kComparison,
+          "--vary '{}' is not a flag of `mantissa train` that a config can set", name);
+  const std::string_view field = row->field;
+  require(field != "precision" && field != "seed", "--vary takes no --{0}; give those as --{0}s", field);
+  constexpr auto kShared =
+      std::to_array<std::string_view>({"out", "device", "threads", "timeout", "from_step", "skip_batches"});
+  require(std::ranges::count(kShared, field) == 0, "--vary takes no {}, which all runs of a comparison share",
+          flag_for_setting(field));
+  return *row;
 }
 
 }  // namespace
@@ -178,6 +214,37 @@ std::vector<Flag> train_flags(TrainConfig& given) {
     if (std::string_view(row.group) != kComparison) flags.push_back(config_flag(row.field, given));
   }
   return flags;
+}
+
+std::vector<Combination> combinations_of(const TrainConfig& config) {
+  constexpr size_t kMostCombinations = 1000;
+  std::vector<Combination> all{{{}, config}};
+  for (const std::string& list : config.vary()) {
+    const size_t equals = list.find('=');
+    require(equals != std::string::npos, "--vary takes a flag and its values, such as lr=1e-3,3e-3, not '{}'",
+            list);
+    const FieldHelp& row = varied_field(list.substr(0, equals));
+    const Field& field = field_of(row);
+    const std::string flag = flag_for_setting(row.field), name = flag.substr(2);
+    require(std::ranges::count(all[0].values, name, &RunSettings::value_type::first) == 0,
+            "--vary names {} twice; give its values in one list", flag);
+    const std::vector<std::string> items = items_of("--vary " + name, list.substr(equals + 1));
+    require(!items.empty(), "--vary {} has no values", name);
+    require(all.size() * items.size() <= kMostCombinations, "--vary gives more than {} combinations",
+            kMostCombinations);
+    for (const Combination& earlier : std::exchange(all, {})) {
+      for (const std::string& item : items) {
+        TrainConfig given;
+        set_field(given, field, "--vary " + name, item);
+        Combination next{earlier.values, overridden(earlier.config, given)};
+        next.values.emplace_back(name, field.is_repeated() ? item : text_of(given, field));
+        require(std::ranges::count(all, next.values, &Combination::values) == 0,
+                "--vary {} has the value {} twice", name, item);
+        all.push_back(std::move(next));
+      }
+    }
+  }
+  return all;
 }
 
 void add_data_flags(std::vector<Flag>& flags, TrainConfig& given, const char* group) {

@@ -3,6 +3,7 @@
 // The flags that set a config's fields.
 
 #include "cli/command.h"
+#include "train/checkpoints.h"
 #include "workflows/config.h"
 
 namespace mantissa::cli {
@@ -11,6 +12,16 @@ namespace mantissa::cli {
 Flag config_flag(std::string_view field, TrainConfig& given);
 // Makes the flags for every field that `train` reads.
 std::vector<Flag> train_flags(TrainConfig& given);
+// A config with one value for each of its varied flags.
+struct Combination {
+  RunSettings values;  // by the flags' names, without their dashes
+  TrainConfig config;
+};
+
+// Every combination of the values in the config's `vary`, with the last list's changing fastest. Without that
+// field, it is the config alone.
+std::vector<Combination> combinations_of(const TrainConfig& config);
+
 // Adds --data, and the flags that say how it is read.
 void add_data_flags(std::vector<Flag>& flags, TrainConfig& given, const char* group = "Data");
 

@@ -18,6 +18,10 @@ MANTISSA_HOST_DEVICE uint32_t high_product(uint32_t a, uint32_t b) {
 #endif
 }
 
+constexpr int kPhiloxRounds = 10;
+constexpr uint32_t kPhiloxFirstFactor = 0xD2511F53, kPhiloxSecondFactor = 0xCD9E8D57;
+constexpr uint32_t kPhiloxLowStep = 0x9E3779B9, kPhiloxHighStep = 0xBB67AE85;  // of the key, in each round
+
 // Philox4x32-10 (Salmon and others, 2011): a keyed permutation of a 128-bit counter.
 MANTISSA_HOST_DEVICE PhiloxWords philox(PhiloxWords x, uint64_t key) {
   auto low_key = static_cast<uint32_t>(key);
@@ -25,13 +29,11 @@ MANTISSA_HOST_DEVICE PhiloxWords philox(PhiloxWords x, uint64_t key) {
 #ifndef __CUDACC__
 #pragma GCC unroll 10
 #endif
-  for (int round = 0; round < 10; ++round) {
-    constexpr uint32_t kFirst = 0xD2511F53;
-    constexpr uint32_t kSecond = 0xCD9E8D57;
-    x = {high_product(kSecond, x.c) ^ x.b ^ low_key, kSecond * x.c,
-         high_product(kFirst, x.a) ^ x.d ^ high_key, kFirst * x.a};
-    low_key += 0x9E3779B9U;
-    high_key += 0xBB67AE85U;
+  for (int round = 0; round < kPhiloxRounds; ++round) {
+    x = {high_product(kPhiloxSecondFactor, x.c) ^ x.b ^ low_key, kPhiloxSecondFactor * x.c,
+         high_product(kPhiloxFirstFactor, x.a) ^ x.d ^ high_key, kPhiloxFirstFactor * x.a};
+    low_key += kPhiloxLowStep;
+    high_key += kPhiloxHighStep;
   }
   return x;
 }

@@ -10,8 +10,12 @@ namespace {
 
 using Kind = ElementFormat::Kind;
 
-constexpr auto kScaleRules = std::to_array<Named<ScaleRule>>(
-    {{"floor", ScaleRule::floor}, {"ceil", ScaleRule::ceil}, {"nearest", ScaleRule::nearest}});
+constexpr auto kScaleRules = std::to_array<Named<ScaleRule>>({{"floor", ScaleRule::floor},
+                                                              {"ceil", ScaleRule::ceil},
+                                                              {"nearest", ScaleRule::nearest},
+                                                              {"four-over-six", ScaleRule::four_over_six},
+                                                              {"search", ScaleRule::search},
+                                                              {"ms-eden", ScaleRule::ms_eden}});
 
 void validate_element(const ElementFormat& element) {
   if (!element.packed()) {
@@ -103,6 +107,11 @@ void QuantSpec::validate() const {
       zero_point == ZeroPoint::none || (element == integer(element.width(), -(1 << (element.width() - 1))) &&
                                         block_scale == BlockScale::fp32 && block.rows == 1),
       "a zero point needs integers with FP32 scales along the rows, such as int4 or int8");
+  require(
+      !is_fitted(scale_rule) || (block_scale == BlockScale::e4m3 && element == format_named("e2m1").element &&
+                                 (block == BlockShape{1, 16} || block == BlockShape{16, 1})),
+      "the scale rule {} is for NVFP4 in blocks of 16 along one axis; MX formats take floor, ceil or nearest",
+      name_of(scale_rule));
   require(reach == 1 ||
               (reach > 0 && reach < 1 && block_scale == BlockScale::fp32 && zero_point == ZeroPoint::none),
           "a reach other than 1 is above 0 and below 1, and needs symmetric FP32 block scales");
@@ -116,6 +125,7 @@ std::string describe(const QuantSpec& spec) {
   } else if (spec.block_scale != BlockScale::none) {
     text += fmt::format(", {} scale per {}", spec.block_scale == BlockScale::e4m3 ? "e4m3" : "fp32", block);
   }
+  if (is_fitted(spec.scale_rule)) text += fmt::format(" ({})", name_of(spec.scale_rule));
   if (spec.zero_point != ZeroPoint::none) text += ", zero point";
   if (spec.reach != 1) text += fmt::format(", clipped at {:g}", spec.reach);
   if (spec.tensor_scale == TensorScale::current) text += ", scale per tensor";

@@ -24,7 +24,14 @@ enum class BlockScale : uint8_t { none, e8m0, e4m3, fp32 };
 // How an E8M0 scale is derived from the block's amax (its largest magnitude). `floor` is the OCP's rule, and
 // may clip the amax. `ceil` is the smallest scale that does not clip it. `nearest` acts like `floor`, unless
 // the scaled amax is nearer to the next power of two than to the largest element.
-enum class ScaleRule : uint8_t { floor, ceil, nearest };
+//
+// The other rules fit an NVFP4 block's E4M3 scale to all its values. `four_over_six` maps the amax to 6 or to
+// 4, whichever gives the smaller squared error (Cook and others, 2025). `search` does the same among six
+// scales. `ms_eden` makes the block unbiased, provided that it was rotated with random signs (Panferov and
+// others, Quartet II, 2026).
+enum class ScaleRule : uint8_t { floor, ceil, nearest, four_over_six, search, ms_eden };
+
+constexpr bool is_fitted(ScaleRule rule) { return rule >= ScaleRule::four_over_six; }
 
 ScaleRule scale_rule_named(std::string_view name);
 std::string_view name_of(ScaleRule rule);

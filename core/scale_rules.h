@@ -11,6 +11,9 @@ namespace mantissa {
 
 constexpr uint32_t kE8M0Nan = 255;
 constexpr float kE4M3Max = 448;
+constexpr float kE2M1Max = 6;
+// MS-EDEN maps a block's amax a little past the largest element, since its correction undoes the clipping.
+constexpr float kEdenTop = kE2M1Max / (0.93F * 17 / 16);
 
 MANTISSA_HOST_DEVICE ElementFormat e4m3_element() {
   return minifloat(4, 3, ElementFormat::Specials::nan_only);
@@ -49,8 +52,9 @@ MANTISSA_HOST_DEVICE uint32_t e8m0_code(float amax, float element_max, ScaleRule
 }
 
 // The value that a tensor's amax is mapped to: the element's full scale, times the largest E4M3 value if the
-// format has E4M3 block scales.
+// format has E4M3 block scales. A fitted scale may exceed the plain one, which therefore ends at 256.
 MANTISSA_HOST_DEVICE float tensor_target(const QuantSpec& spec) {
+  if (is_fitted(spec.scale_rule)) return 256 * (spec.scale_rule == ScaleRule::ms_eden ? kEdenTop : kE2M1Max);
   return full_scale(spec.element) * (spec.block_scale == BlockScale::e4m3 ? kE4M3Max : 1.0F);
 }
 

@@ -45,7 +45,7 @@ Tensor as_long_as(const Tensor& cos_sin, const Heads& heads, const Tensor& qkv) 
 
 }  // namespace
 
-AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec) {
+void check_attention(const Tensor& qkv, const AttentionSpec& spec) {
   check_heads(qkv, spec.heads);
   require(spec.cache.defined() || spec.first_position == 0,
           "attention: position {} needs a cache of those before", spec.first_position);
@@ -62,6 +62,10 @@ AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec) {
     require(!spec.cache.defined(), "attention: a cache takes no document starts");
     require_tensor("attention's document starts", spec.document_starts, DType::int32, qkv.rows());
   }
+}
+
+AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec) {
+  check_attention(qkv, spec);
   if (spec.cache.defined()) append_to_cache(qkv, spec);
   const Shape& shape = qkv.shape();
   AttentionOutputs out{Tensor::empty(shape.with(-1, spec.heads.query_columns()), qkv.dtype(), qkv.device()),

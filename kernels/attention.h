@@ -66,6 +66,8 @@ struct AttentionOutputs {
   Tensor log_weights;  // FP32 [batch, query heads, tokens]: the logarithm of each softmax's denominator
 };
 
+// Throws if the arguments do not fit together, as `attention` does.
+void check_attention(const Tensor& qkv, const AttentionSpec& spec);
 AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec);
 // The outputs that backward needs. `values` is dropped if the device's backward does not read it.
 AttentionOutputs kept_for_backward(const AttentionOutputs& out);

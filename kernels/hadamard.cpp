@@ -1,23 +1,28 @@
 #include "kernels/hadamard.h"
 
 #include <bit>
-#include <cmath>
 
 #include "kernels/backend.h"
 
 namespace mantissa::kernels {
 
+void Hadamard::validate() const {
+  require(size > 0 && size <= kMaxSize && std::has_single_bit(static_cast<unsigned>(size)),
+          "a rotation's size is a power of two from 1 to {}, not {}", kMaxSize, size);
+}
+
 Tensor hadamard(const Tensor& x, int axis, const Hadamard& matrix) {
   require_floating("hadamard", x);
   require(axis == 0 || axis == 1, "hadamard: a matrix has no axis {}", axis);
-  require(std::has_single_bit(static_cast<unsigned>(matrix.size)) && matrix.size > 0 &&
-              matrix.size <= Hadamard::kMaxSize,
-          "hadamard: the size must be a power of two up to {}, not {}", Hadamard::kMaxSize, matrix.size);
+  matrix.validate();
   Tensor out = empty_like(x, DType::fp32);
-  const auto norm = static_cast<float>(1 / std::sqrt(matrix.size));
-  const auto kernels = launch<HadamardKernels>("hadamard", x, out);
-  axis == 0 ? kernels->down_columns(x, matrix, norm, out) : kernels->along_rows(x, matrix, norm, out);
+  launch<HadamardKernels>("hadamard", x, out)->rotate(x, axis, matrix, out);
   return out;
+}
+
+// The matrix without signs, H, is its own inverse. So the inverse of D·H is H·D, which is H·(D·H)·H.
+Tensor inverse_hadamard(const Tensor& x, int axis, const Hadamard& matrix) {
+  return hadamard(hadamard(hadamard(x, axis, {matrix.size}), axis, matrix), axis, {matrix.size});
 }
 
 }  // namespace mantissa::kernels

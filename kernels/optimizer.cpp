@@ -47,4 +47,35 @@ void pull_toward(const Tensor& masters, const Tensor& targets, const Tensor& sta
   launch_on("pull", state, masters, targets)->pull_toward(masters, targets, state);
 }
 
+void nesterov(const Tensor& gradients, const Tensor& momenta, float beta, const Tensor& ahead,
+              const Tensor& state) {
+  for (const Tensor* buffer : {&gradients, &momenta, &ahead})
+    require_tensor("momentum", *buffer, DType::fp32, gradients.elements());
+  launch_on("momentum", state, gradients, momenta, ahead)->nesterov(gradients, momenta, beta, ahead, state);
+}
+
+Tensor matrix_polynomial(const Tensor& matrix, const Tensor& squared, const Polynomial& coefficients) {
+  require_floating("matrix polynomial", matrix, {matrix.rows(), matrix.rows()});
+  require_floating("matrix polynomial", squared, matrix.shape());
+  Tensor out = empty_like(matrix);
+  launch<OptimizerKernels>("matrix polynomial", matrix, squared, out)
+      ->matrix_polynomial(matrix, squared, coefficients, out);
+  return out;
+}
+
+void descend(const Descent& descent, const Tensor& state) {
+  for (const Tensor* buffer : {&descent.masters, &descent.direction})
+    require_tensor("descend", *buffer, DType::fp32, descent.masters.elements());
+  if (descent.working.defined()) require_floating("descend", descent.working, descent.masters.shape());
+  launch_on("descend", state, descent.masters, descent.direction, descent.working)->descend(descent, state);
+}
+
+void track_oscillation(const Oscillation& oscillation, const Tensor& state) {
+  const auto& [masters, rounded, last_masters, last_rounded, scores, threshold, phase] = oscillation;
+  for (const Tensor* buffer : {&masters, &rounded, &last_masters, &last_rounded, &scores})
+    require_tensor("oscillation", *buffer, DType::fp32, masters.elements());
+  launch_on("oscillation", state, masters, rounded, last_masters, last_rounded, scores)
+      ->track_oscillation(oscillation, state);
+}
+
 }  // namespace mantissa::kernels

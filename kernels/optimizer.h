@@ -58,6 +58,47 @@ void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Ten
 // skipped.
 void pull_toward(const Tensor& masters, const Tensor& targets, const Tensor& state);
 
+// Nesterov momentum on flat FP32 tensors, with the gradients g times the state's `gradient_factor`. It sets
+// m = β·m + (1 − β)·g, and writes (1 − β)·g + β·m to `ahead`. A skipped step leaves m alone and writes zeros.
+void nesterov(const Tensor& gradients, const Tensor& momenta, float beta, const Tensor& ahead,
+              const Tensor& state);
+
+// a·I + b·A + c·A², for a square matrix and its square of the same dtype.
+struct Polynomial {
+  float a, b, c;
+};
+Tensor matrix_polynomial(const Tensor& matrix, const Tensor& squared, const Polynomial& coefficients);
+
+struct Descent {
+  Tensor masters, direction;  // flat and FP32
+  Tensor working;             // optional, as in `AdamWBuffers`
+  double weight_decay, lr_scale;
+};
+
+// Sets w = (1 − lr·decay)·w − lr·direction, unless the step is skipped.
+void descend(const Descent& descent, const Tensor& state);
+
+// One step of OsciReset, on flat FP32 tensors.
+struct Oscillation {
+  // `start` only notes the values. `watch` also adds this step's moves to the score, and `reset` then sets
+  // each master whose score is positive to its rounded value.
+  enum class Phase : uint8_t { start, watch, reset };
+
+  Tensor masters, rounded;
+  Tensor last_masters, last_rounded, scores;
+  float threshold;
+  Phase phase;
+};
+
+// What one step adds to a weight's score. Their sum is positive if the rounded value has travelled more than
+// `threshold` times as far as the master.
+MANTISSA_HOST_DEVICE float oscillation_of(float master_move, float rounded_move, float threshold) {
+  return fabsf(rounded_move) - threshold * fabsf(master_move);
+}
+
+// It changes nothing if the step is skipped.
+void track_oscillation(const Oscillation& oscillation, const Tensor& state);
+
 class OptimizerKernels {
  public:
   static const OptimizerKernels& cpu();
@@ -69,6 +110,12 @@ class OptimizerKernels {
   virtual void adamw(const AdamWBuffers& buffers, const AdamWSettings& settings, const Tensor& corrections,
                      const Tensor& state) const = 0;
   virtual void pull_toward(const Tensor& masters, const Tensor& targets, const Tensor& state) const = 0;
+  virtual void nesterov(const Tensor& gradients, const Tensor& momenta, float beta, const Tensor& ahead,
+                        const Tensor& state) const = 0;
+  virtual void matrix_polynomial(const Tensor& matrix, const Tensor& squared, const Polynomial& coefficients,
+                                 const Tensor& out) const = 0;
+  virtual void descend(const Descent& descent, const Tensor& state) const = 0;
+  virtual void track_oscillation(const Oscillation& oscillation, const Tensor& state) const = 0;
 };
 
 }  // namespace mantissa::kernels

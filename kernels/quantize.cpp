@@ -13,6 +13,11 @@ namespace {
 
 void check(const Tensor& x, const QuantSpec& spec, const QuantizeOptions& options) {
   spec.validate();
+  options.rotation.validate();
+  require(options.rotation.size == 1 || fuses_rotation(spec, x.device()),
+          "quantize: rotate this tensor first");
+  require(!is_fitted(spec.scale_rule) || options.rounding == Rounding::nearest_even,
+          "quantize: the scale rule {} rounds the elements to nearest", name_of(spec.scale_rule));
   for (const Tensor* word : {&options.non_finite, &options.observed_amax}) {
     if (word->defined()) require_tensor("quantize", *word, DType::int32, 1);
   }
@@ -21,7 +26,8 @@ void check(const Tensor& x, const QuantSpec& spec, const QuantizeOptions& option
 }
 
 bool needs_amax(const QuantSpec& spec, const QuantizeOptions& options) {
-  return spec.tensor_scale != TensorScale::none && !options.multiplier.defined();
+  return spec.tensor_scale != TensorScale::none && !options.multiplier.defined() &&
+         options.rotation.size == 1;
 }
 
 const char* name_of_cast(const Activated& x) {
@@ -57,6 +63,11 @@ Orientations quantize_fused(Activated x, const QuantizeRequest* rowwise, const Q
 }
 
 }  // namespace
+
+bool fuses_rotation(const QuantSpec& spec, Device device) {
+  return spec.element.packed() && spec.zero_point == ZeroPoint::none &&
+         backend<QuantizeKernels>(device).rotates();
+}
 
 QuantizedTensor quantize(const Tensor& x, const QuantSpec& spec, const QuantizeOptions& options) {
   require_floating("quantize", x);

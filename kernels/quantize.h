@@ -3,11 +3,14 @@
 #include "core/philox.h"
 #include "core/quantized_tensor.h"
 #include "kernels/elementwise.h"
+#include "kernels/hadamard.h"
 
 namespace mantissa::kernels {
 
 struct QuantizeOptions {
   Rounding rounding = Rounding::nearest_even;
+  // Stochastic rounding takes a draw for each element. MS-EDEN takes one for each block, from a sixteenth of
+  // `noise.first` on, in the order in which the blocks lie in the tensor.
   Noise noise{};
   // An int32 that becomes 1 if an input is not finite, since saturated codes no longer show that.
   Tensor non_finite{};
@@ -16,7 +19,12 @@ struct QuantizeOptions {
   Tensor multiplier{};
   // An int32 that accumulates the maximum of itself and the bits of the tensor's amax.
   Tensor observed_amax{};
+  // Only where `fuses_rotation` holds: quantises `hadamard` of the tensor, without ever storing that.
+  Hadamard rotation{};
+  int rotation_axis = 1;
 };
+
+bool fuses_rotation(const QuantSpec& spec, Device device);
 
 // Quantises the matrix `x` to `spec`; short blocks at its edges act as if padded with zeros. If `x` is in
 // that format already, the result shares its memory, and a non-finite element stays visible instead of
@@ -74,6 +82,8 @@ class QuantizeKernels {
   static const QuantizeKernels& cuda();
   virtual ~QuantizeKernels() = default;
 
+  // Whether `quantize` applies a rotation to packed formats. It then finds the rotated tensor's amax itself.
+  virtual bool rotates() const { return false; }
   // `amax` is defined only if the tensor scale is to be computed from it.
   virtual void quantize(const Tensor& x, const Tensor& amax, const QuantizeOptions& options,
                         const QuantizedTensor& out) const = 0;

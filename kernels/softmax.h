@@ -20,7 +20,14 @@ struct CrossEntropyArguments {
   // How many logits at the end of each row are padding. They are not classes, and get a gradient of zero.
   int64_t padding = 0;
   RowCast cast{};  // written instead of a BF16 `gradient`; set it only if the backend `fuses` it
+  // The gradient, but not the loss, includes this times the square of the logits' log-sum-exp.
+  float z_loss = 0;
 };
+
+// The factor by which the z-loss multiplies a row's probabilities in the gradient.
+MANTISSA_HOST_DEVICE float z_loss_gain(float z_loss, float log_sum_exp) {
+  return 1 + 2 * z_loss * log_sum_exp;
+}
 
 // A target outside the logits is an error, which a GPU reports when the host next waits for it.
 void cross_entropy(const CrossEntropyArguments& arguments);

@@ -4,7 +4,6 @@
 
 #include "autograd/parameter_storage.h"
 #include "kernels/backend.h"
-#include "kernels/elementwise.h"
 #include "kernels/optimizer.h"
 
 namespace mantissa {
@@ -85,17 +84,16 @@ void allocate(FlatUnit& unit, const UnitOptions& options) {
     unit.kept = flat_zeros(unit.length, dtype, options.device);
   const Tensor working = unit.kept.defined() ? unit.kept.slice(unit.slice_first, slice)
                                              : flat_zeros(slice, dtype, options.device);
-  unit.masters = dtype == DType::fp32 ? working : flat_zeros(slice, DType::fp32, options.device);
-  if (dtype != DType::fp32) unit.rounded = working;
+  if (dtype == DType::fp32) {
+    unit.masters = FlatArray(working);
+    return;
+  }
+  unit.rounded = working;
+  unit.masters = options.lean ? FlatArray::lean_weights(working)
+                              : FlatArray(flat_zeros(slice, DType::fp32, options.device));
 }
 
 }  // namespace
-
-Tensor flat_zeros(int64_t length, DType dtype, Device device) {
-  Tensor buffer = Tensor::empty({length}, dtype, device);
-  kernels::fill(buffer, 0);
-  return buffer;
-}
 
 std::vector<FlatUnit> cut_into_units(const std::vector<Parameter*>& parameters, const UnitOptions& options) {
   require(!parameters.empty(), "the model has no parameters; declare each with 'this' as its owner");
@@ -104,7 +102,8 @@ std::vector<FlatUnit> cut_into_units(const std::vector<Parameter*>& parameters, 
     if (!parameter->is_frozen()) all.push_back(segment_of(*parameter, options));
   }
   if (all.empty()) return {};
-  std::vector<FlatUnit> units = options.slices == 1 && options.tensor_ranks == 1
+  // Ops read biases and gains in FP32, so lean matrices cannot share a unit with them.
+  std::vector<FlatUnit> units = options.slices == 1 && options.tensor_ranks == 1 && !options.lean
                                     ? buckets(all, options.device)
                                     : one_for_each_matrix(all, options.tensor_ranks > 1);
   for (FlatUnit& unit : units) allocate(unit, options);
@@ -120,6 +119,25 @@ FlatUnit::Overlap FlatUnit::overlap(const Segment& segment) const {
 Tensor FlatUnit::part_of(const Tensor& slice, const Segment& segment) const {
   const Overlap own = overlap(segment);
   return slice.slice(own.in_slice, own.count);
+}
+
+FlatArray FlatUnit::masters_of(const Segment& segment) const {
+  const Overlap own = overlap(segment);
+  return masters.slice(own.in_slice, own.count);
+}
+
+Tensor FlatUnit::gather(const Tensor& own, const Segment& segment, const Communicator& shards) const {
+  if (shards.size() == 1) return own.reshape(segment.shape);
+  const Tensor whole = Tensor::empty({length}, own.dtype(), own.device());
+  shards.own_slice(whole).zero();
+  part_of(shards.own_slice(whole), segment).copy_from(own);
+  shards.all_gather(whole);
+  return leading(whole.slice(segment.first, segment.length), segment.shape);
+}
+
+Tensor FlatUnit::overlap_of(const Tensor& part, const Segment& segment) const {
+  const Overlap own = overlap(segment);
+  return part.flat().slice(own.in_segment, own.count);
 }
 
 void FlatUnit::fill(const Tensor& target, const Segment& segment, const Initializer& values,

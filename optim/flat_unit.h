@@ -2,7 +2,9 @@
 
 #include <vector>
 
+#include "core/communicator.h"
 #include "core/philox.h"
+#include "optim/flat_array.h"
 #include "optim/part.h"
 
 namespace mantissa {
@@ -28,20 +30,30 @@ struct FlatUnit {
   Overlap overlap(const Segment& segment) const;
   // That overlap of `slice`, which is laid out like `masters`.
   Tensor part_of(const Tensor& slice, const Segment& segment) const;
-  Tensor masters_of(const Segment& segment) const { return part_of(masters, segment); }
+  FlatArray masters_of(const Segment& segment) const;
+  // All-gathers a matrix's tensor-parallel part from each rank's overlap, `own`. All of `shards` must call
+  // it.
+  Tensor gather(const Tensor& own, const Segment& segment, const Communicator& shards) const;
+  // The overlap's elements of such a part.
+  Tensor overlap_of(const Tensor& part, const Segment& segment) const;
   // Writes the overlap's part of `values` to `target`, which has the overlap's length.
   void fill(const Tensor& target, const Segment& segment, const Initializer& values,
             const RandomStream& stream) const;
   // This rank's slice of the weights, in the dtype that ops read.
-  const Tensor& working() const { return rounded.defined() ? rounded : masters; }
+  Tensor working() const { return rounded.defined() ? rounded : masters.values(); }
+  // The working weights that whoever writes the masters must write too. Undefined if the masters include
+  // them.
+  Tensor separate_rounded() const { return masters.is_lean() ? Tensor() : rounded; }
 
   std::vector<Segment> segments;
   int64_t length = 0;
   int64_t slice_first = 0;
-  bool is_split = false;               // each tensor-parallel rank holds different values
-  bool is_small = false;               // holds biases and gains, too small for a collective each
-  Tensor masters, rounded, gradients;  // this rank's slices; `rounded` is undefined if ops read FP32
-  Tensor kept;                         // all slices of `working`; undefined if gathered for each use
+  bool is_split = false;  // each tensor-parallel rank holds different values
+  bool is_small = false;  // holds biases and gains, too small for a collective each
+  // This rank's slices. `rounded` is undefined if ops read FP32.
+  FlatArray masters;
+  Tensor rounded, gradients;
+  Tensor kept;  // all slices of `working`; undefined if gathered for each use
 };
 
 struct UnitOptions {
@@ -51,14 +63,11 @@ struct UnitOptions {
   int tensor_rank = 0, tensor_ranks = 1;
   bool keeps_weights = true;
   const Parameter* always_kept = nullptr;
+  bool lean = false;  // whether masters are their 16-bit working weights and one more byte
 };
 
 // Groups the trainable parameters into units, in model order except that `is_small` units come first. The
 // master weights start at zero, and the gradients are not allocated.
 std::vector<FlatUnit> cut_into_units(const std::vector<Parameter*>& parameters, const UnitOptions& options);
-
-// Allocates a flat buffer of zeros. On a CPU all threads fill it, because touching fresh pages takes most of
-// the start-up time.
-Tensor flat_zeros(int64_t length, DType dtype, Device device);
 
 }  // namespace mantissa

@@ -7,23 +7,31 @@
 
 namespace mantissa {
 
-// Applies each parameter group's update rule to this rank's slices, and owns the rules' state. A group is a
-// range within the units and never recuts them, since their boundaries fix the order of the gradients' sums.
+// Applies each parameter's update rule to this rank's slices, and owns the rules' state. A parameter group is
+// a range within the units and never recuts them, since their boundaries fix the order of the gradients'
+// sums.
 class Optimizer : NonCopyable {
  public:
-  // One of a rule's arrays, for the elements of one parameter that this rank holds.
-  struct StateArray {
-    std::string name;
-    Tensor values;
+  struct Ranks {
+    const Communicator& world;
+    const Communicator& shards;
   };
 
-  // The units' gradients must already be allocated.
-  Optimizer(const std::vector<FlatUnit>& units, const OptimizerOptions& options);
+  // Lean state is decoded for this many elements at a time.
+  static constexpr int64_t lean_chunk_on(Device device) {
+    return int64_t{1} << (device == Device::cpu ? 15 : 22);
+  }
 
+  // The units must outlive the optimiser, and their gradients must already be allocated.
+  Optimizer(const std::vector<FlatUnit>& units, const OptimizerOptions& options, Ranks ranks, DType compute);
+
+  // The bytes of state that a rule keeps for each weight.
+  static double bytes_per_weight(std::string_view rule, OptimizerState state);
   // How much state the constructor would allocate.
   static double state_bytes(const std::vector<FlatUnit>& units, const OptimizerOptions& options);
 
-  // `step_state` is that of `StepControl`. Nothing changes if it marks the step as skipped.
+  // `step_state` is that of `StepControl`. Nothing changes if it marks the step as skipped. All ranks must
+  // call it.
   void update(const Tensor& step_state);
   const std::vector<StateArray>& state_of(const Parameter& parameter) const { return states_.at(&parameter); }
 
@@ -33,16 +41,34 @@ class Optimizer : NonCopyable {
  private:
   using Segments = std::span<const FlatUnit::Segment>;
 
-  void add_range(const FlatUnit& unit, Segments segments, const ParameterGroup& group,
-                 const OptimizerOptions& options);
+  // Consecutive elements of this rank's slice of a unit, which share their rule and their settings. For a
+  // `MatrixRule`, they are those of one segment.
+  struct Range {
+    UpdateRule* rule;
+    const FlatUnit* unit;
+    const FlatUnit::Segment* segment;
+    int64_t first, count;
+    std::vector<FlatArray> state;
+    Tensor decays;
+    double lr_scale, weight_decay;
+  };
 
+  UpdateRule& rule_for(const Parameter& parameter, const OptimizerOptions& options, Device device);
+  void add_range(const FlatUnit& unit, Segments segments, const OptimizerOptions& options);
+  static void update_in_chunks(const Range& range, const Tensor& step_state);
+  Tensor whole_proposal(const Range& range, const Tensor& step_state) const;
+  void update_matrices(std::span<const Range> round, const Tensor& step_state) const;
+
+  Ranks ranks_;
+  DType compute_;
   std::map<std::string, std::unique_ptr<UpdateRule>> rules_;
-  std::vector<std::pair<UpdateRule*, ParameterSlice>> ranges_;
+  std::vector<Range> ranges_, matrices_;
   std::map<const Parameter*, std::vector<StateArray>> states_;
   std::map<const Parameter*, std::pair<const UpdateRule*, double>> rules_and_lr_scales_;
 };
 
-// Throws if a group names an unknown rule, or has a pattern that matches none of the trained `parameters`.
+// Throws if a group names an unknown rule, or has a pattern that matches none of the trained `parameters`, or
+// if the optimiser's rule finds nothing to train.
 void require_groups_fit(const OptimizerOptions& options, const std::vector<Parameter*>& parameters);
 
 }  // namespace mantissa

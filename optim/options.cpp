@@ -1,10 +1,13 @@
 #include "optim/options.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numbers>
 
 #include "core/check.h"
+#include "core/named_table.h"
+#include "optim/update_rule.h"
 
 namespace mantissa {
 namespace {
@@ -14,19 +17,46 @@ void require_not_negative(std::string_view setting, double value) {
           with_settings(setting), value);
 }
 
+struct Decay {
+  std::string_view name;
+  // The share of the way from `min_lr` to the peak that is left, as `progress` runs from 0 to 1.
+  double (*left)(double progress);
+  bool holds_first = false;
+};
+
+constexpr auto kDecays = std::to_array<Decay>({
+    {"cosine", [](double progress) { return (1 + std::cos(std::numbers::pi * progress)) / 2; }},
+    {"linear", [](double progress) { return 1 - progress; }},
+    {"wsd", [](double progress) { return 1 - std::sqrt(progress); }, true},
+    {"constant", nullptr},
+});
+
 }  // namespace
 
 Schedule cosine(double peak, int64_t steps, const CosineOptions& options) {
+  return schedule_named("cosine", peak, steps, options);
+}
+
+Schedule schedule_named(std::string_view name, double peak, int64_t steps, const ScheduleOptions& options) {
+  const Decay& decay = row_named(kDecays, name, "`schedule`");
+  require(options.cooldown > 0 && options.cooldown <= 1, "`cooldown` must be above 0 and at most 1, not {}",
+          options.cooldown);
   require_not_negative("`lr`", peak);
   require_not_negative("`min_lr`", options.min_lr);
   require_not_negative("`steps`", static_cast<double>(steps));
   require_not_negative("`warmup`", static_cast<double>(options.warmup));
+  const int64_t held =
+      decay.holds_first
+          ? steps - static_cast<int64_t>(std::round(options.cooldown * static_cast<double>(steps)))
+          : 0;
   return Schedule(
-      [peak, steps, warmup = options.warmup, last = std::min(options.min_lr, peak)](int64_t step) {
+      [peak, steps, left = decay.left, warmup = options.warmup, first = std::max(options.warmup, held),
+       last = std::min(options.min_lr, peak)](int64_t step) {
         if (step <= warmup) return peak * static_cast<double>(step) / static_cast<double>(warmup);
+        if (step <= first || left == nullptr) return peak;
         if (step >= steps) return last;
-        const double progress = static_cast<double>(step - warmup) / static_cast<double>(steps - warmup);
-        return last + (peak - last) * (1 + std::cos(std::numbers::pi * progress)) / 2;
+        return last +
+               (peak - last) * left(static_cast<double>(step - first) / static_cast<double>(steps - first));
       },
       steps);
 }
@@ -38,6 +68,9 @@ void OptimizerOptions::validate() const {
           "AdamW's epsilon must be above 0, not {}", epsilon);
   require_not_negative("`weight_decay`", weight_decay);
   require_not_negative("`clip`", clip);
+  require(muon_momentum >= 0 && muon_momentum < 1, "`muon_momentum` must be from 0 to below 1, not {}",
+          muon_momentum);
+  UpdateRule::named(rule, *this, Device::cpu);
   for (const ParameterGroup& group : groups) {
     require(!group.patterns.empty(), "a parameter group needs at least one pattern");
     require_not_negative("a parameter group's lr_scale", group.lr_scale);

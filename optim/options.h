@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -27,11 +28,20 @@ class Schedule {
 
 struct CosineOptions {
   int64_t warmup = 100;
-  double min_lr = 1e-4;  // capped at the peak rate
+  double min_lr = 1e-4;   // capped at the peak rate
+  double cooldown = 0.2;  // the share of the steps in which `wsd` decays
 };
+using ScheduleOptions = CosineOptions;
 
 // A linear warm-up to `peak` at step `warmup`, then a cosine decay to `min_lr` at step `steps`.
 Schedule cosine(double peak, int64_t steps, const CosineOptions& options = {});
+// The same warm-up, followed by the decay of that name: cosine, linear, wsd or constant. `wsd` holds the peak
+// until its cool-down, and then falls as 1 − √f, where f runs from 0 to 1 (Hägele and others, 2024).
+Schedule schedule_named(std::string_view name, double peak, int64_t steps,
+                        const ScheduleOptions& options = {});
+
+// `lean` holds each moment in a byte, and each master weight as its 16-bit rounding and one more byte.
+enum class OptimizerState : uint8_t { fp32, lean };
 
 // Parameters that train with settings of their own.
 struct ParameterGroup {
@@ -40,10 +50,11 @@ struct ParameterGroup {
   double lr_scale = 1;  // multiplies the schedule's rate
   // If set, it replaces the optimiser's weight decay, and applies to biases and gains too.
   std::optional<double> weight_decay{};
-  std::string rule = "adamw";
+  // If set, it replaces the optimiser's rule. "muon" then takes every matrix of the group.
+  std::string rule{};
 };
 
-// AdamW as in PyTorch. Weight decay applies only to parameters with two or more axes.
+// By default, AdamW as in PyTorch. Weight decay applies only to parameters with two or more axes.
 struct OptimizerOptions {
   Schedule lr = 1e-3;
   double beta1 = 0.9;
@@ -53,6 +64,11 @@ struct OptimizerOptions {
   double clip = 1;  // the limit on the global gradient norm; 0 turns clipping off
   // A parameter belongs to the first group that matches it. One that matches none takes the settings above.
   std::vector<ParameterGroup> groups{};
+  // "adamw", or "muon" for the linear layers' weights and AdamW for the rest. Muon's updates are scaled to
+  // the size of AdamW's, so both share `lr` and `weight_decay`.
+  std::string rule = "adamw";
+  OptimizerState state = OptimizerState::fp32;
+  double muon_momentum = 0.95;
 
   void validate() const;
 };

@@ -53,7 +53,7 @@ void GradientSums::clear() {
     if (const Tensor& lasting = state.kept ? state.whole : slice; lasting.defined())
       kernels::fill(lasting, 0);
     if (slice.defined()) continue;
-    const Tensor& masters = units_[unit].masters;
+    const FlatArray& masters = units_[unit].masters;
     slice = state.kept ? mesh_.group(MeshAxis::shard).own_slice(whole(unit))
                        : flat_zeros(masters.elements(), DType::fp32, masters.device());
   }

@@ -88,13 +88,13 @@ class ModelShards::ShardedStorage final : public ParameterStorage, NonCopyable {
   }
 
   Tensor gathered() override {
-    Tensor masters = unit_.masters;
+    Tensor masters = unit_.masters.values();
     if (is_sliced()) {
       require(!shards_->weights.in_pass(),
               "in a loss function, use the value of {}; it is gathered as needed",
               segment_.parameter->name());
-      masters = Tensor::empty({unit_.length}, DType::fp32, masters.device());
-      shards_->mesh.group(MeshAxis::shard).own_slice(masters).copy_from(unit_.masters);
+      const Tensor own = std::exchange(masters, Tensor::empty({unit_.length}, DType::fp32, masters.device()));
+      shards_->mesh.group(MeshAxis::shard).own_slice(masters).copy_from(own);
       shards_->mesh.group(MeshAxis::shard).all_gather(masters);
     }
     return joined(leading(within(masters), segment_.shape));
@@ -109,11 +109,11 @@ class ModelShards::ShardedStorage final : public ParameterStorage, NonCopyable {
 
   void assign(const Initializer& values, const RandomStream& stream) override {
     shards_->weights.settle();
-    unit_.fill(unit_.masters_of(segment_), segment_, values, stream);
-    if (const FlatUnit::Overlap own = unit_.overlap(segment_); unit_.rounded.defined() && own.count > 0) {
-      kernels::convert(unit_.masters.slice(own.in_slice, own.count),
-                       unit_.rounded.slice(own.in_slice, own.count));
-    }
+    unit_.masters_of(segment_).change([&](const Tensor& masters) {
+      unit_.fill(masters, segment_, values, stream);
+      if (unit_.separate_rounded().defined() && masters.elements() > 0)
+        kernels::convert(masters, unit_.part_of(unit_.rounded, segment_));
+    });
     if (!moving_in) shards_->weights.refresh(index_);
   }
 
@@ -183,8 +183,9 @@ class ModelShards::Frozen final : public FrozenStorage {
 };
 
 std::shared_ptr<ModelShards> ModelShards::of(Module& model, const World& world, const Layout& layout,
-                                             DType compute, uint64_t seed, Device device) {
-  auto shards = std::make_shared<ModelShards>(model, world, layout, compute, device);
+                                             DType compute, uint64_t seed, Device device,
+                                             OptimizerState state) {
+  auto shards = std::make_shared<ModelShards>(model, world, layout, compute, device, state);
   for (size_t unit = 0; unit < shards->units.size(); ++unit) {
     for (const FlatUnit::Segment& segment : shards->units[unit].segments) {
       const auto storage = std::make_shared<ShardedStorage>(shards, unit, segment);
@@ -203,14 +204,15 @@ std::shared_ptr<ModelShards> ModelShards::of(Module& model, const World& world, 
 }
 
 ModelShards::ModelShards(Module& model, const World& world, const Layout& layout, DType compute,
-                         Device device)
+                         Device device, OptimizerState state)
     : mesh(world, layout, device),
       units(cut_into_units(
           model.parameters(),
           {compute, device, mesh.group(MeshAxis::shard).rank(), mesh.group(MeshAxis::shard).size(),
            mesh.group(MeshAxis::tensor).rank(), mesh.group(MeshAxis::tensor).size(),
            layout.shard < Shard::full || mesh.group(MeshAxis::shard).size() == 1,
-           WeightGathers::keeps_tied_on(device) ? tied_embedding(model) : nullptr})),
+           WeightGathers::keeps_tied_on(device) ? tied_embedding(model) : nullptr,
+           state == OptimizerState::lean && compute != DType::fp32})),
       collectives(mesh.group(MeshAxis::shard),
                   [this](Request request) {
                     request.kind == Request::Kind::sum ? gradients.serve(request.unit)
@@ -235,7 +237,8 @@ void ModelShards::add_gradient_squares(const Tensor& total) const {
 }
 
 void ModelShards::round_and_refresh(size_t unit) {
-  if (units[unit].rounded.defined()) kernels::convert(units[unit].masters, units[unit].rounded);
+  if (units[unit].separate_rounded().defined())
+    kernels::convert(units[unit].masters.values(), units[unit].rounded);
   weights.refresh(unit);
 }
 

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "nn/module.h"
+#include "optim/options.h"
 #include "parallel/gradient_sums.h"
 #include "parallel/weight_gathers.h"
 
@@ -14,16 +15,19 @@ class ModelShards : NonCopyable {
  public:
   // Takes over the values of the parameters, initialising those that have none. All ranks must call it.
   static std::shared_ptr<ModelShards> of(Module& model, const World& world, const Layout& layout,
-                                         DType compute, uint64_t seed, Device device);
+                                         DType compute, uint64_t seed, Device device,
+                                         OptimizerState state = OptimizerState::fp32);
 
-  ModelShards(Module& model, const World& world, const Layout& layout, DType compute, Device device);
+  ModelShards(Module& model, const World& world, const Layout& layout, DType compute, Device device,
+              OptimizerState state);
 
   // False once any trainable parameter has moved to other storage, such as another engine's.
   bool holds_parameters() const;
   void gradient_is_complete(const Parameter& parameter, bool last_pass);
   // Adds this rank's share of the squared gradient norm to `total`. Each gradient counts on only one rank.
   void add_gradient_squares(const Tensor& total) const;
-  // Updates the unit's working weights from its masters. Call it after anything but AdamW writes the masters.
+  // Updates the unit's working weights from its masters. Call it after anything but an update writes the
+  // masters.
   void round_and_refresh(size_t unit);
 
   const Mesh mesh;

@@ -23,7 +23,7 @@ WeightGathers::WeightGathers(const std::vector<FlatUnit>& units, const Communica
 Tensor WeightGathers::whole(size_t unit, DType dtype) {
   const FlatUnit& slices = units_[unit];
   const bool is_working = slices.working().dtype() == dtype || !slices.rounded.defined();
-  if (shards_.size() == 1) return is_working ? slices.working() : slices.masters;
+  if (shards_.size() == 1) return is_working ? slices.working() : slices.masters.values();
   if (!is_working || !slices.kept.defined())
     return fetch({is_working ? Request::Kind::working : Request::Kind::masters, unit});
   refreshes_[unit].join();
@@ -62,7 +62,7 @@ void WeightGathers::quantize_slices(const PrecisionPlan& plan) {
     quantized_slices_[unit] = {};
     if (units_[unit].kept.defined()) continue;
     if (const auto cast = plan.request_for_slices(*units_[unit].segments[0].parameter)) {
-      const Tensor& slice = units_[unit].working();
+      const Tensor slice = units_[unit].working();
       const int64_t columns = std::gcd(slice.elements(), 1024);
       quantized_slices_[unit] =
           kernels::quantize(slice.reshape({slice.elements() / columns, columns}), cast->spec, cast->options);
@@ -93,7 +93,7 @@ Tensor WeightGathers::slice_for(Request request) const {
   switch (request.kind) {
     case Request::Kind::frozen: return frozen_slices_[request.unit];
     case Request::Kind::codes: return quantized_slices_[request.unit].codes.flat();
-    case Request::Kind::masters: return units_[request.unit].masters;
+    case Request::Kind::masters: return units_[request.unit].masters.values();
     default: return units_[request.unit].working();
   }
 }

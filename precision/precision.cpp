@@ -3,11 +3,9 @@
 #include "precision/precision.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
+#include <optional>
 
 #include "core/named_table.h"
-#include "kernels/hadamard.h"
 
 namespace mantissa {
 namespace {
@@ -33,6 +31,9 @@ struct Preset {
   DType logits = DType::fp32, residual = DType::fp32;
   bool quantized_head = false, gemm_epilogues = false;
   bool fast_forward_sums = false;
+  std::optional<ScaleRule> backward_scale_rule{};
+  bool backward_from_rounded = false;
+  OsciReset osci_reset{};
 };
 
 using enum DType;
@@ -127,6 +128,24 @@ constexpr auto kPresets = std::to_array<Preset>({
      .noisy = Noisy::gradients,
      .rotations = {{{}, {}, {16}}},
      .fallback_tail = 0.15},
+    {.name = "quartet2",
+     .input = "nvfp4",
+     .weight = "nvfp4",
+     .gradient = "nvfp4",
+     .scale_rule = four_over_six,
+     .rotations = {{{}, {128, true}, {128, true}}},
+     .backward_scale_rule = ms_eden,
+     .backward_from_rounded = true},
+    {.name = "nvfp4-plus",
+     .input = "nvfp4",
+     .weight = "nvfp4",
+     .gradient = "nvfp4",
+     .scale_rule = search,
+     .rotations = {{{}, {128, true}, {128, true}}},
+     .fallback_tail = 0.15,
+     .pull = {.strength = 200, .start = 0.9},
+     .backward_scale_rule = ms_eden,
+     .backward_from_rounded = true},
     {.name = "qat-int4", .input = "bf16", .weight = "int4", .gradient = "bf16", .straight_through = true},
     {.name = "qat-int8", .input = "bf16", .weight = "int8", .gradient = "bf16", .straight_through = true},
     {.name = "qat-w4a8",
@@ -156,10 +175,13 @@ Recipe recipe_of(const Preset& row) {
   Recipe recipe = Recipe::of(operand(row.input, row.block), operand(row.weight, row.weight_block),
                              operand(row.gradient, row.block));
   recipe.straight_through = row.straight_through;
+  recipe.backward_from_rounded = row.backward_from_rounded;
   recipe.forward.fast_accumulation = row.fast_forward_sums;
   recipe.forward.left.format.zero_point = recipe.weight_gradient.right.format.zero_point =
       row.input_zero_point;
   for (GemmSpec* gemm : {&recipe.input_gradient, &recipe.weight_gradient}) {
+    if (row.backward_scale_rule)
+      gemm->left.format.scale_rule = gemm->right.format.scale_rule = *row.backward_scale_rule;
     if (row.noisy != Noisy::none) make_stochastic(gemm->left);
     if (row.noisy == Noisy::backward) make_stochastic(gemm->right);
   }
@@ -191,41 +213,6 @@ Recipe as_exported(const Recipe& recipe) {
   return exported;
 }
 
-void validate_straight_through(const Recipe& recipe) {
-  require(!recipe.has_quantizer(),
-          "straight_through takes no Quantizer, since an export could not store its values");
-  require(
-      recipe.forward.left == recipe.weight_gradient.right &&
-          recipe.forward.right == recipe.input_gradient.right,
-      "with straight_through, backward reads the forward operands; set 'input' and 'weight' for both GEMMs");
-  for (const OperandSpec& operand : {recipe.forward.left, recipe.forward.right}) {
-    require(operand.rounding == Rounding::nearest_even && operand.format.tensor_scale != TensorScale::delayed,
-            "straight_through rounds as an export does: to nearest, and without delayed scales");
-  }
-  require(std::ranges::all_of(recipe.gemms(), [](const GemmSpec& gemm) { return gemm.rotation.size == 1; }),
-          "straight_through takes no rotation");
-}
-
-void validate_recipe(const Recipe& recipe) {
-  if (recipe.straight_through) validate_straight_through(recipe);
-  const std::array summed_over_rows{recipe.input_gradient.right, recipe.weight_gradient.left,
-                                    recipe.weight_gradient.right};
-  require(std::ranges::all_of(
-              summed_over_rows,
-              [](const OperandSpec& operand) { return operand.format.zero_point == ZeroPoint::none; }) ||
-              (recipe.straight_through && recipe.weight_gradient.left.format.zero_point == ZeroPoint::none),
-          "a zero point is for the forward GEMM's operands");
-  for (const GemmSpec& gemm : recipe.gemms()) {
-    gemm.left.format.validate();
-    gemm.right.format.validate();
-    const int size = gemm.rotation.size;
-    require(
-        size > 0 && size <= kernels::Hadamard::kMaxSize && std::has_single_bit(static_cast<unsigned>(size)),
-        "a rotation's size is a power of two from 1 to {}, not {}", kernels::Hadamard::kMaxSize, size);
-    require(size > 1 || !gemm.rotation.fresh_signs, "fresh_signs needs a rotation");
-  }
-}
-
 }  // namespace
 
 Recipe Recipe::of(const OperandSpec& input, const OperandSpec& weight, const OperandSpec& gradient) {
@@ -242,13 +229,6 @@ bool Precision::has_quantizer() const {
          std::ranges::any_of(overrides, &Recipe::has_quantizer, &RecipeOverride::recipe);
 }
 
-bool GridPull::suits(const Recipe& recipe) {
-  const auto& [format, rounding, quantizer] = recipe.forward.right;
-  return !quantizer && format.element.packed() && format.block.rows == 1 &&
-         format.block.columns != BlockShape::kWholeAxis && format.tensor_scale == TensorScale::none &&
-         rounding == Rounding::nearest_even && recipe.forward.rotation.size == 1;
-}
-
 Precision::Precision(std::string_view preset) {
   const Preset& row = row_named(kPresets, preset, "precision");
   name = row.name;
@@ -257,6 +237,7 @@ Precision::Precision(std::string_view preset) {
   fallback = format_named(row.fallback);
   loss_scaling = row.loss_scaling;
   pull = row.pull;
+  osci_reset = row.osci_reset;
   fallback_tail = row.fallback_tail;
   logits = row.logits;
   residual = row.residual;
@@ -292,6 +273,8 @@ Precision Precision::at_end() const {
   for (RecipeOverride& change : last.overrides) change.from_step = 1;
   if (!is_qat()) return last;
   last.recipe = as_exported(recipe);
+  last.delayed_scaling = {};
+  last.attention = {};
   for (RecipeOverride& change : last.overrides) change.recipe = as_exported(change.recipe);
   return last.in_fp32();
 }
@@ -302,38 +285,8 @@ Precision Precision::in_fp32() const {
   wide.fallback = {};
   wide.masters = true;
   wide.pull = {};
+  wide.osci_reset = {};
   return wide;
-}
-
-void Precision::validate() const {
-  require(qat_start >= 1, "`qat_start` counts steps from 1, not {}", qat_start);
-  require(is_floating(compute), "the compute dtype {} is not floating-point", compute);
-  for (const auto& [field, dtype] : {std::pair("logits", logits), std::pair("residual", residual)}) {
-    require(dtype == fp32 || dtype == compute,
-            "{} is {}, but must be fp32 or the dtype of the activations, which are in {}", field, dtype,
-            compute);
-  }
-  require(!quantized_head || !is_qat(),
-          "an export leaves the head unrounded, so straight_through takes no quantized_head");
-  require(!fallback.element.packed(), "the fallback format needs 16 bits or more");
-  require(masters || compute != fp32,
-          "without masters the weights need 16 bits, but the activations are fp32");
-  require(fallback_tail >= 0 && fallback_tail <= 1, "fallback_tail must be from 0 to 1, not {}",
-          fallback_tail);
-  require(pull.strength >= 0 && std::isfinite(pull.strength) && pull.start >= 0 && pull.start < 1,
-          "a pull needs a strength from 0 up and a start from 0 to below 1, not {} and {}", pull.strength,
-          pull.start);
-  validate_recipe(recipe);
-  bool pulls = GridPull::suits(recipe);
-  for (const RecipeOverride& change : overrides) {
-    require(change.from_step >= 1, "an override's from_step counts from 1, not {}", change.from_step);
-    validate_recipe(change.recipe);
-    pulls = pulls || GridPull::suits(change.recipe);
-  }
-  require(pull.strength == 0 || pulls,
-          "a pull needs forward weights of 8 bits or fewer, rounded to nearest in blocks along their rows, "
-          "with no "
-          "rotation or tensor scale; set its strength to 0");
 }
 
 }  // namespace mantissa

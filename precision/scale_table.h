@@ -1,10 +1,10 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
-#include <string>
-#include "core/quant_spec.h"
 #include "kernels/quantize.h"
+#include "precision/precision.h"
 
 namespace mantissa {
 
@@ -13,8 +13,6 @@ namespace mantissa {
 // them.
 class ScaleTable {
  public:
-  static constexpr int64_t kHistorySteps = 1024;
-
   struct Entry {
     std::string name;
     QuantSpec format;
@@ -22,7 +20,7 @@ class ScaleTable {
   };
 
   ScaleTable() : ScaleTable({}, Device::cpu) {}
-  ScaleTable(const std::vector<Entry>& entries, Device device);
+  ScaleTable(const std::vector<Entry>& entries, Device device, const DelayedScaling& scaling = {});
 
   // The non-finite flag, then the bits of each entry's observed amax. One max all-reduce of this tensor
   // synchronises the ranks.

@@ -28,6 +28,7 @@ class RoundingObserver final : public LinearObserver {
 void validate(const EngineOptions& options) {
   options.optimizer.validate();
   options.loss_scale.validate();
+  require(options.z_loss >= 0 && options.z_loss <= 1, "`z_loss` must be from 0 to 1, not {}", options.z_loss);
   require(options.micro_batch >= 0, "`micro_batch` must be at least 1, not {}", options.micro_batch);
   require(options.max_skips_in_a_row >= 1, "`max_skips_in_a_row` must be at least 1, not {}",
           options.max_skips_in_a_row);

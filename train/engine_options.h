@@ -37,6 +37,9 @@ struct EngineOptions {
   // With sharding on several GPUs, this option promises that all micro-batches use the same layers. The hosts
   // then agree on the order of their collectives only once for each micro-batch.
   bool cuda_graph = false;
+  // Each `cross_entropy` also trains against this times the squared log-sum-exp of its logits, which keeps
+  // them from drifting (Chowdhery and others, PaLM, 2022). Reported losses leave that term out.
+  double z_loss = 0;
 };
 
 // Runs the model on a micro-batch and returns its loss. The engine may call it more than once for the same

@@ -6,14 +6,14 @@
 namespace mantissa {
 namespace {
 
-std::string first_in(const ModelShards& shards, Tensor FlatUnit::*slice, bool names_dtype) {
+std::string first_in(const ModelShards& shards, FunctionRef<Tensor(const FlatUnit&)> slice_of,
+                     bool names_dtype) {
   for (const FlatUnit& unit : shards.units) {
+    const Tensor slice = slice_of(unit);
     for (const FlatUnit::Segment& segment : unit.segments) {
-      const FlatUnit::Overlap own = unit.overlap(segment);
-      if (own.count == 0 || !(unit.*slice).defined() ||
-          all_finite((unit.*slice).slice(own.in_slice, own.count)))
+      if (unit.overlap(segment).count == 0 || !slice.defined() || all_finite(unit.part_of(slice, segment)))
         continue;
-      return segment.parameter->name() + (names_dtype ? fmt::format(" in {}", (unit.*slice).dtype()) : "");
+      return segment.parameter->name() + (names_dtype ? fmt::format(" in {}", slice.dtype()) : "");
     }
   }
   return {};
@@ -30,13 +30,18 @@ std::string first_non_finite_among(const Communicator& ranks, const std::string&
 }
 
 std::string non_finite_weight(const ModelShards& shards) {
-  const std::string master = first_in(shards, &FlatUnit::masters, false);
+  const std::string master = first_in(
+      shards, [](const FlatUnit& unit) { return unit.masters.values(); }, false);
   return first_non_finite_among(shards.mesh.world(),
-                                master.empty() ? first_in(shards, &FlatUnit::rounded, true) : master);
+                                master.empty()
+                                    ? first_in(
+                                          shards, [](const FlatUnit& unit) { return unit.rounded; }, true)
+                                    : master);
 }
 
 std::string non_finite_gradient(const ModelShards& shards) {
-  const std::string name = first_in(shards, &FlatUnit::gradients, false);
+  const std::string name = first_in(
+      shards, [](const FlatUnit& unit) { return unit.gradients; }, false);
   return first_non_finite_among(shards.mesh.world(), name.empty() ? name : "the gradient of " + name);
 }
 

@@ -137,17 +137,18 @@ void Monitor::measure_gradients_and_weights(double unscale) {
       [&](size_t unit, const auto& segment) { return units[unit].part_of(units[unit].gradients, segment); },
       [&](LayerStats& layer, double squares) { layer.grad_norm += squares * unscale * unscale; });
   sum_squares(
-      [&](size_t unit, const auto& segment) { return units[unit].masters_of(segment); },
+      [&](size_t unit, const auto& segment) { return units[unit].masters_of(segment).values(); },
       [](LayerStats& layer, double squares) { layer.weight_norm = layer.weight_norm.value_or(0) + squares; });
 }
 
 void Monitor::measure_update(FunctionRef<void()> update) {
   const std::vector<FlatUnit>& units = shards_.units;
   std::vector<Tensor> moves(units.size());
-  std::ranges::transform(units, moves.begin(), [](const FlatUnit& unit) { return unit.masters.clone(); });
+  std::ranges::transform(units, moves.begin(),
+                         [](const FlatUnit& unit) { return unit.masters.values().clone(); });
   update();
   for (size_t unit = 0; unit < units.size(); ++unit)
-    kernels::binary(kernels::Binary::subtract, units[unit].masters, moves[unit], moves[unit]);
+    kernels::binary(kernels::Binary::subtract, units[unit].masters.values(), moves[unit], moves[unit]);
   sum_squares(
       [&](size_t unit, const auto& segment) { return units[unit].part_of(moves[unit], segment); },
       [](LayerStats& layer, double squares) { layer.update_norm = layer.update_norm.value_or(0) + squares; });

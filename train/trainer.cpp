@@ -12,7 +12,6 @@
 #include "kernels/cpu/team.h"
 #include "kernels/elementwise.h"
 #include "kernels/profile.h"
-#include "optim/grid_pull.h"
 #include "train/first_non_finite.h"
 #include "train/micro_batches.h"
 #include "train/monitor.h"
@@ -65,13 +64,16 @@ Trainer::Trainer(const World& world, Module& model, const EngineOptions& options
       control(device, options.optimizer.clip,
               options.precision.loss_scaling ? options.loss_scale : kNoLossScale),
       parameters_(model.parameters()),
-      shards_(ModelShards::of(model, world, options.layout, options.precision.compute, options.seed, device)),
+      shards_(ModelShards::of(model, world, options.layout, options.precision.compute, options.seed, device,
+                              options.optimizer.state)),
       mesh_(shards_->mesh) {
   if (options.precision.is_qat())
     export_plan_.emplace(options.precision.at_end(), model.parameters(), device);
   // A CUDA graph needs a single rank, because several ranks' hosts communicate in the middle of a step. It
-  // also rules out a user's quantiser, which may run on the host.
-  if (options.cuda_graph && device != Device::cpu && world.size() == 1 && !options.precision.has_quantizer())
+  // also rules out a user's quantiser, which may run on the host, and rounded attention, which makes its mask
+  // there.
+  if (options.cuda_graph && device != Device::cpu && world.size() == 1 &&
+      !options.precision.has_quantizer() && !options.precision.attention.rounds())
     graph.emplace(device);
 }
 
@@ -93,13 +95,13 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss, const Ste
     mesh_.world().all_reduce_max(scales.signals());
     scales.commit(control.loss_scales(), control.held());
   }
-  const float pull = pull_rate(options.precision.pull, options.optimizer.lr, steps + 1);
-  control.begin_step({static_cast<uint64_t>(steps), lr, pull, watch.limits});
-  const auto queue = [&](const Batch& whole) { queue_step(whole, loss, pull > 0, watch.monitor); };
+  const auto settling = GridSettling::Step::of(options.precision, options.optimizer.lr, steps + 1);
+  control.begin_step({static_cast<uint64_t>(steps), lr, settling.pull_rate, watch.limits});
+  const auto queue = [&](const Batch& whole) { queue_step(whole, loss, settling, watch.monitor); };
   if (graph && watch.monitor == nullptr && !kernels::Profiling::is_on()) {
     check_batch(batch);
     plan.forget_weights();
-    graph->run(batch, 2 * plan.last_change() + (pull > 0 ? 1 : 0), queue);
+    graph->run(batch, GridSettling::Step::kKinds * plan.last_change() + settling.kind(), queue);
   } else {
     queue(batch);
   }
@@ -122,7 +124,8 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss, const Ste
 
 // The part of a step that a CUDA graph can capture. A replay skips this code, so it must change no host state
 // that a later step reads.
-void Trainer::queue_step(const Batch& batch, const LossFunction& loss, bool pulls, Monitor* monitor) {
+void Trainer::queue_step(const Batch& batch, const LossFunction& loss, const GridSettling::Step& settling,
+                         Monitor* monitor) {
   ScaleTable& scales = plan.scales();
   const Tensor totals = accumulate(batch, loss,
                                    {.random = {.step_on_device = graph ? &control.inputs()->step : nullptr},
@@ -138,7 +141,7 @@ void Trainer::queue_step(const Batch& batch, const LossFunction& loss, bool pull
   }
   shards_->weights.settle();
   const auto apply = [&] {
-    update({totals.slice(0, 2), totals.slice(2, 1), scales.non_finite()}, batch, pulls);
+    update({totals.slice(0, 2), totals.slice(2, 1), scales.non_finite()}, batch, settling);
   };
   if (monitor == nullptr) return apply();
   monitor->measure_gradients_and_weights(unscale_factor(batch, totals));
@@ -187,15 +190,16 @@ std::vector<float> Trainer::losses_by_sample(const Batch& batch, const LossFunct
   return losses.to_floats();
 }
 
-void Trainer::update(const kernels::StepEvidence& evidence, const Batch& batch, bool pulls) {
+void Trainer::update(const kernels::StepEvidence& evidence, const Batch& batch,
+                     const GridSettling::Step& settling) {
   control.decide(evidence, assumed_count(batch));
-  if (pulls) {
-    for (const FlatUnit& unit : shards_->units) pull_to_grid(unit, plan, control.state());
-  }
+  settling_->apply(settling, control.state());
   optimizer_->update(control.state());
   if (options.precision.masters) return;
   for (const FlatUnit& unit : shards_->units) {
-    kernels::convert(kernels::converted(unit.working(), options.precision.compute), unit.masters);
+    unit.masters.change([&](const Tensor& masters) {
+      kernels::convert(kernels::converted(unit.working(), options.precision.compute), masters);
+    });
   }
 }
 
@@ -247,13 +251,23 @@ Optimizer& Trainer::optimizer() {
   if (optimizer_) return *optimizer_;
   require(!shards().units.empty(), "every parameter of the model is frozen, so there is nothing to train");
   double slices = 0;
-  for (const FlatUnit& unit : shards().units) slices += static_cast<double>(unit.masters.bytes());
+  for (const FlatUnit& unit : shards().units)
+    slices += static_cast<double>(unit.masters.elements() * sizeof(float));
   const double gradients = options.layout.shard < Shard::gradients ? mesh_.group(MeshAxis::shard).size() : 1;
   require_memory(device, gradients * slices + Optimizer::state_bytes(shards_->units, options.optimizer),
-                 mesh_.world().ranks_on_node(), "training, for the gradients and AdamW's moments,",
+                 mesh_.world().ranks_on_node(), "training, for the gradients and the optimiser's state,",
                  "shard the model over more ranks, or make it smaller");
   shards_->gradients.clear();
-  return optimizer_.emplace(shards_->units, options.optimizer);
+  settling_.emplace(shards_->units, plan, mesh_.group(MeshAxis::shard));
+  return optimizer_.emplace(shards_->units, options.optimizer,
+                            Optimizer::Ranks{mesh_.world(), mesh_.group(MeshAxis::shard)},
+                            options.precision.compute);
+}
+
+std::vector<StateArray> Trainer::state_of(const Parameter& parameter) {
+  std::vector<StateArray> arrays = optimizer().state_of(parameter);
+  std::ranges::copy(settling_->state_of(parameter), std::back_inserter(arrays));
+  return arrays;
 }
 
 ModelShards& Trainer::shards() {
@@ -300,6 +314,7 @@ Tensor Trainer::accumulate(const Batch& batch, const LossFunction& loss, Forward
       kernels::binary(kernels::Binary::add, totals.slice(total, 1), term, totals.slice(total, 1));
   };
   context.precision.records_amax = true;
+  context.z_loss = static_cast<float>(options.z_loss);
   context.recomputes = options.layout.recompute;
   const MicroBatches parts(batch, mesh_, most_samples > 0 ? most_samples : options.micro_batch, device);
   std::map<int64_t, Pass> open;
@@ -341,8 +356,7 @@ void Trainer::mask_gradients_of_zeros() {
       const FlatUnit::Overlap own = unit.overlap(segment);
       if (own.count == 0 || layer_name(*segment.parameter).empty()) continue;
       const Tensor gradients = unit.gradients.slice(own.in_slice, own.count);
-      const Tensor magnitudes =
-          kernels::unary(kernels::Unary::abs, unit.masters.slice(own.in_slice, own.count));
+      const Tensor magnitudes = kernels::unary(kernels::Unary::abs, unit.masters_of(segment).values());
       gradients.copy_from(kernels::unary_backward(kernels::Unary::relu, magnitudes, gradients));
     }
   }

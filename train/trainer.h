@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "autograd/forward_context.h"
+#include "optim/grid_settling.h"
 #include "optim/optimizer.h"
 #include "optim/step_control.h"
 #include "parallel/model_shards.h"
@@ -49,6 +50,8 @@ class Trainer : NonCopyable {
 
   // Allocates the gradients and moments on first use, so an engine that only evaluates never has them.
   Optimizer& optimizer();
+  // What is kept beside a trained parameter's masters: its update rule's arrays, and then OsciReset's.
+  std::vector<StateArray> state_of(const Parameter& parameter);
   ModelShards& shards();
   // Sets the counts of steps and samples on resuming. The optimiser's state must be restored first.
   void continue_from(int64_t step, int64_t sample);
@@ -63,9 +66,10 @@ class Trainer : NonCopyable {
  private:
   class Pass;
 
-  void queue_step(const Batch& batch, const LossFunction& loss, bool pulls, Monitor* monitor);
+  void queue_step(const Batch& batch, const LossFunction& loss, const GridSettling::Step& settling,
+                  Monitor* monitor);
   double unscale_factor(const Batch& batch, const Tensor& totals) const;
-  void update(const kernels::StepEvidence& evidence, const Batch& batch, bool pulls);
+  void update(const kernels::StepEvidence& evidence, const Batch& batch, const GridSettling::Step& settling);
   void begin_passes(PrecisionPlan& in_force);
   void for_each_forward(const Batch& batch, int64_t most_samples, PrecisionPlan& in_force,
                         FunctionRef<void(const Batch&)> run);
@@ -80,6 +84,7 @@ class Trainer : NonCopyable {
   std::shared_ptr<ModelShards> shards_;
   const Mesh& mesh_;
   std::optional<Optimizer> optimizer_;
+  std::optional<GridSettling> settling_;
   std::optional<StepReport> last_report_;
   int64_t released_step_ = 0;  // its delayed scales have been started already
 };

@@ -26,15 +26,21 @@ constexpr auto kModelFields =
     std::to_array<std::string_view>({"arch", "layers", "heads", "width", "context", "vocab"});
 // These affect how long, where or how visibly a run trains, but not what it trains.
 constexpr auto kIncidentalFields = std::to_array<std::string_view>(
-    {"steps",      "micro_batch",    "shard",       "shard_group", "tensor_parallel",
-     "recompute",  "gradient_wire",  "device",      "threads",     "no_cuda_graph",
-     "timeout",    "eval_every",     "eval_tokens", "save_every",  "keep",
-     "keep_every", "blocking_saves", "report",      "monitor",     "save_operands",
-     "precisions", "seeds",          "within",      "epochs",      "cache_dir"});
+    {"steps",         "micro_batch",   "shard",          "shard_group",   "tensor_parallel", "recompute",
+     "gradient_wire", "device",        "threads",        "no_cuda_graph", "timeout",         "eval_every",
+     "eval_tokens",   "save_every",    "keep",           "keep_every",    "blocking_saves",  "report",
+     "monitor",       "save_operands", "precisions",     "seeds",         "within",          "epochs",
+     "cache_dir",     "vary",          "until_interval", "jobs",          "first_seed",      "token_cost"});
 
 std::vector<const Field*> all_fields() {
   std::vector<const Field*> fields(TrainConfig::descriptor()->field_count());
   for (int index = 0; const Field*& field : fields) field = TrainConfig::descriptor()->field(index++);
+  return fields;
+}
+
+std::vector<const Field*> fields_set_in(const TrainConfig& config) {
+  std::vector<const Field*> fields;
+  TrainConfig::GetReflection()->ListFields(config, &fields);
   return fields;
 }
 
@@ -124,25 +130,28 @@ std::string text_of(const TrainConfig& config, const Field& field) {
   return text;
 }
 
+TrainConfig overridden(TrainConfig config, const TrainConfig& overrides) {
+  for (const Field* field : fields_set_in(overrides))
+    TrainConfig::GetReflection()->ClearField(&config, field);
+  // Each of these overrides replaces the other field too.
+  if (overrides.has_steps()) config.clear_epochs();
+  if (overrides.has_epochs()) config.clear_steps();
+  if (!overrides.data().empty() && config.data_format() == kLegacyDataFormat) config.clear_data_format();
+  config.MergeFrom(overrides);
+  return config;
+}
+
 ConfigFile::ConfigFile(const std::string& file, const TrainConfig& overrides) : file_(file) {
   protobuf::TextFormat::ParseInfoTree places;
   if (!file.empty()) config_ = parse(read_file(file, kMaxConfigBytes), file, places);
-  const auto fields_set_in = [](const TrainConfig& config) {
-    std::vector<const Field*> fields;
-    TrainConfig::GetReflection()->ListFields(config, &fields);
-    return fields;
-  };
-  for (const Field* field : fields_set_in(overrides))
-    TrainConfig::GetReflection()->ClearField(&config_, field);
-  // Each of these overrides replaces the file's other field too.
-  if (overrides.has_steps()) config_.clear_epochs();
-  if (overrides.has_epochs()) config_.clear_steps();
-  if (!overrides.data().empty() && config_.data_format() == kLegacyDataFormat) config_.clear_data_format();
+  config_ = overridden(config_, overrides);
+  const std::vector<const Field*> given = fields_set_in(overrides);
   for (const Field* field : fields_set_in(config_)) {
-    if (field->name() == "data_format" && config_.data_format() == kLegacyDataFormat) continue;
+    if (std::ranges::count(given, field) > 0 ||
+        (field->name() == "data_format" && config_.data_format() == kLegacyDataFormat))
+      continue;
     lines_[std::string(field->name())] = places.GetLocation(field, field->is_repeated() ? 0 : -1).line + 1;
   }
-  config_.MergeFrom(overrides);
 }
 
 void ConfigFile::locating_errors(FunctionRef<void(bool&)> work) const {

@@ -17,10 +17,13 @@ constexpr int64_t kMaxConfigBytes = int64_t{16} << 20;
 // The `data_format` of the first release, which took a .bin file as ids and any other file as text.
 constexpr const char* kLegacyDataFormat = "legacy";
 
+// A list in `overrides` replaces the config's list, and is not appended to it.
+TrainConfig overridden(TrainConfig config, const TrainConfig& overrides);
+
 // A config file, overridden by other settings.
 class ConfigFile {
  public:
-  // `file` may be empty. A list in `overrides` replaces the file's list, and is not appended to it.
+  // `file` may be empty.
   explicit ConfigFile(const std::string& file, const TrainConfig& overrides = {});
 
   const TrainConfig& config() const { return config_; }

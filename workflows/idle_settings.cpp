@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "core/named_table.h"
 
 namespace mantissa {
 namespace {
@@ -35,6 +36,18 @@ void note_schedule(const TrainConfig& config, const std::vector<Precision>& prec
                 config.warmup()));
   notes.idle_if(config.min_lr() != usual.min_lr() && config.min_lr() > config.lr(), "min_lr",
                 "it is above `lr`, at which the rate stays");
+  const std::string schedule = lower_case(config.schedule());
+  notes.idle_if(config.min_lr() != usual.min_lr() && schedule == "constant", "min_lr",
+                "`schedule` is constant");
+  notes.idle_if(config.cooldown() != usual.cooldown() && schedule != "wsd", "cooldown",
+                "`schedule` is not wsd");
+  notes.idle_if(config.muon_momentum() != usual.muon_momentum() && lower_case(config.optimizer()) != "muon",
+                "muon_momentum", "`optimizer` is not muon");
+  if (lower_case(config.optimizer_state()) == "lean" &&
+      std::ranges::count(precisions, DType::fp32, &Precision::compute) > 0)
+    notes.lines.push_back(
+        message("a precision that computes in fp32 keeps fp32 weights, so `optimizer_state` lean shrinks "
+                "only its moments"));
   const bool is_qat = std::ranges::any_of(precisions, &Precision::is_qat),
              scales = std::ranges::any_of(precisions, &Precision::loss_scaling);
   notes.idle_if(config.has_qat_start() && !is_qat, "qat_start", "the precision is not one for QAT");

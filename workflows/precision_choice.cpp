@@ -43,7 +43,7 @@ void apply(const proto::Operand& given, OperandSpec& operand) {
   QuantSpec& format = operand.format;
   if (given.has_format()) {
     const ScaleRule rule = std::exchange(format, format_named(given.format())).scale_rule;
-    if (format.block_scale == BlockScale::e8m0) format.scale_rule = rule;
+    if (format.block_scale == BlockScale::e8m0 && !is_fitted(rule)) format.scale_rule = rule;
   }
   if (given.has_rounding()) operand.rounding = row_named(kRoundings, given.rounding(), "rounding").value;
   if (given.has_block_scale())
@@ -54,11 +54,65 @@ void apply(const proto::Operand& given, OperandSpec& operand) {
     format.tensor_scale = row_named(kTensorScales, given.tensor_scale(), "tensor_scale").value;
   if (given.has_zero_point())
     format.zero_point = row_named(kZeroPoints, given.zero_point(), "zero_point").value;
-  if (given.has_scale_rule()) {
-    format.scale_rule = scale_rule_named(given.scale_rule());
-    require(format.block_scale == BlockScale::e8m0, "scale_rule needs e8m0 scales, which {} has not",
-            describe(format));
+  if (!given.has_scale_rule()) return;
+  if (format.block_scale == BlockScale::e4m3 && lower_case(given.scale_rule()) == "plain") {
+    format.scale_rule = ScaleRule::floor;
+    return;
   }
+  format.scale_rule = scale_rule_named(given.scale_rule());
+  require(
+      is_fitted(format.scale_rule) || format.block_scale == BlockScale::e8m0,
+      "scale_rule needs e8m0 scales, which {} has not; NVFP4 takes plain, four-over-six, search or ms-eden",
+      describe(format));
+}
+
+// The fields that a linear layer's GEMMs share with attention's products. Call it after setting the operands.
+void apply_to_product(const auto& given, std::string_view name, GemmSpec& gemm) {
+  if (given.has_rotation()) gemm.rotation = {given.rotation()};
+  if (given.has_fresh_signs()) gemm.rotation.fresh_signs = given.fresh_signs();
+  if (given.has_fast_accumulation()) gemm.fast_accumulation = given.fast_accumulation();
+  require(!given.fast_accumulation() || kernels::accumulate_fast(gemm.left.format, gemm.right.format),
+          "fast_accumulation needs FP8 operands with at most a tensor scale, but {} multiplies {} by {}",
+          name, describe(gemm.left.format), describe(gemm.right.format));
+}
+
+void apply(const proto::Attention& given, AttentionRecipe& attention) {
+  const std::array own{&given.scores(),         &given.output(),
+                       &given.value_gradient(), &given.probability_gradient(),
+                       &given.query_gradient(), &given.key_gradient()};
+  for (size_t index = 0; GemmSpec * product : attention.products()) {
+    apply(own[index]->left(), product->left);
+    apply(own[index]->right(), product->right);
+    apply_to_product(*own[index], kAttentionProductNames[index], *product);
+    ++index;
+  }
+  if (given.has_smooth_keys()) attention.smooth_keys = given.smooth_keys();
+}
+
+void apply(const proto::Recipe::Pull& given, GridPull& pull) {
+  if (given.has_strength()) pull.strength = given.strength();
+  if (given.has_start()) pull.start = given.start();
+  if (given.has_power()) pull.power = given.power();
+}
+
+void apply(const proto::Recipe::OsciReset& given, OsciReset& reset) {
+  constexpr double kPublishedThreshold = 8;
+  if (reset.threshold == 0) reset.threshold = kPublishedThreshold;
+  if (given.has_threshold()) reset.threshold = given.threshold();
+  if (given.has_start()) reset.start = given.start();
+  if (given.has_period()) reset.period = given.period();
+  if (given.has_window()) reset.window = given.window();
+}
+
+void apply(const proto::Recipe::DelayedScaling& given, DelayedScaling& scaling) {
+  using Rule = DelayedScaling::Rule;
+  constexpr auto kRules =
+      std::to_array<Named<Rule>>({{"max", Rule::max}, {"most-recent", Rule::most_recent}});
+  if (given.has_history()) scaling.history = given.history();
+  if (given.has_margin()) scaling.margin = given.margin();
+  if (given.has_rule()) scaling.rule = row_named(kRules, given.rule(), "delayed_scaling's rule").value;
+  require(scaling.rule == Rule::max || !given.has_history(),
+          "the rule most-recent reads no history; leave one of the two out");
 }
 
 // The operand called `tensor` in any config message with the fields `input`, `weight` and `gradient`.
@@ -69,6 +123,7 @@ const proto::Operand& tensor_in(const auto& given, std::string_view tensor) {
 
 Recipe changed(Recipe recipe, const auto& given) {
   if (given.has_straight_through()) recipe.straight_through = given.straight_through();
+  if (given.has_backward_from_rounded()) recipe.backward_from_rounded = given.backward_from_rounded();
   const std::array own{&given.forward(), &given.input_gradient(), &given.weight_gradient()};
   const std::array absent{own[0]->has_gradient(), own[1]->has_input(), own[2]->has_weight()};
   for (size_t index = 0; index < own.size(); ++index) {
@@ -80,12 +135,7 @@ Recipe changed(Recipe recipe, const auto& given) {
       apply(tensor_in(given, tensor), *operand);
       apply(tensor_in(*own[index], tensor), *operand);
     }
-    if (own[index]->has_rotation()) gemm.rotation = {own[index]->rotation()};
-    if (own[index]->has_fresh_signs()) gemm.rotation.fresh_signs = own[index]->fresh_signs();
-    if (own[index]->has_fast_accumulation()) gemm.fast_accumulation = own[index]->fast_accumulation();
-    require(!own[index]->fast_accumulation() || kernels::accumulate_fast(gemm.left.format, gemm.right.format),
-            "fast_accumulation needs FP8 operands with at most a tensor scale, but {} multiplies {} by {}",
-            kGemmNames[index], describe(gemm.left.format), describe(gemm.right.format));
+    apply_to_product(*own[index], kGemmNames[index], gemm);
   }
   return recipe;
 }
@@ -115,9 +165,14 @@ Precision defined_by(const proto::Recipe& given, const std::vector<Precision>& e
   precision.recipe = changed(precision.recipe, given);
   if (given.has_loss_scaling()) precision.loss_scaling = given.loss_scaling();
   if (given.has_masters()) precision.masters = given.masters();
-  if (given.pull().has_strength()) precision.pull.strength = given.pull().strength();
-  if (given.pull().has_start()) precision.pull.start = given.pull().start();
-  if (given.has_fallback_tail()) precision.fallback_tail = given.fallback_tail();
+  apply(given.pull(), precision.pull);
+  if (given.has_osci_reset()) apply(given.osci_reset(), precision.osci_reset);
+  apply(given.delayed_scaling(), precision.delayed_scaling);
+  apply(given.attention(), precision.attention);
+  if (given.has_fallback_tail() || given.has_fallback_blocks()) {
+    precision.fallback_tail = given.fallback_tail();
+    precision.fallback_blocks = given.fallback_blocks();
+  }
   if (given.has_logits()) precision.logits = row_named(kDTypes, given.logits(), "logits").value;
   if (given.has_residual()) precision.residual = row_named(kDTypes, given.residual(), "residual").value;
   if (given.has_quantized_head()) precision.quantized_head = given.quantized_head();
@@ -148,7 +203,13 @@ std::vector<Precision> recipes_in(const TrainConfig& config) {
 
 Precision precision_named(std::string_view name, const TrainConfig& config) {
   Precision precision = find_precision(name, recipes_in(config));
-  if (!config.scale_rule().empty()) precision.set_scale_rule(scale_rule_named(config.scale_rule()));
+  if (!config.scale_rule().empty()) {
+    const ScaleRule rule = scale_rule_named(config.scale_rule());
+    require(!is_fitted(rule),
+            "`scale_rule` takes floor, ceil or nearest; set '{}' for an operand of a recipe in a config",
+            config.scale_rule());
+    precision.set_scale_rule(rule);
+  }
   if (config.has_group_size()) precision.set_group_size(config.group_size());
   if (config.has_qat_start()) precision.qat_start = config.qat_start();
   precision.exclude.assign(config.exclude().begin(), config.exclude().end());

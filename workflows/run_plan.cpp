@@ -54,6 +54,8 @@ std::optional<LoraOptions> lora_of(const TrainConfig& config, const Precision& p
           precision.name);
   require(!config.keep_zeros(),
           "`keep_zeros` cannot hold with LoRA, since merging an adapter fills the zeros");
+  require(lower_case(config.optimizer()) != "muon",
+          "`optimizer` muon is for the weights that LoRA freezes; adapters take adamw");
   LoraOptions options;
   if (config.has_lora()) options.rank = config.lora();
   if (config.has_lora_alpha()) options.alpha = config.lora_alpha();
@@ -75,7 +77,8 @@ EngineOptions engine_options(const TrainConfig& config, Device device) {
           config.micro_batch());
   EngineOptions options{
       .precision = precision_named(config.precision(), config),
-      .optimizer = {.lr = cosine(config.lr(), config.steps(), {config.warmup(), config.min_lr()}),
+      .optimizer = {.lr = schedule_named(config.schedule(), config.lr(), config.steps(),
+                                         {config.warmup(), config.min_lr(), config.cooldown()}),
                     .beta1 = config.beta1(),
                     .beta2 = config.beta2(),
                     .weight_decay = config.weight_decay(),
@@ -88,9 +91,15 @@ EngineOptions engine_options(const TrainConfig& config, Device device) {
       .max_skips_in_a_row = config.max_skips(),
       .device = device,
       .keep_zeros = config.keep_zeros(),
-      .cuda_graph = !config.no_cuda_graph()};
+      .cuda_graph = !config.no_cuda_graph(),
+      .z_loss = config.z_loss()};
   // Assigned separately, because GCC 12 destroys nested members twice if a later initialiser throws.
   options.layout = layout_of(config);
+  constexpr auto kStates =
+      std::to_array<Named<OptimizerState>>({{"fp32", OptimizerState::fp32}, {"lean", OptimizerState::lean}});
+  options.optimizer.rule = lower_case(config.optimizer());
+  options.optimizer.state = row_named(kStates, config.optimizer_state(), "`optimizer_state`").value;
+  options.optimizer.muon_momentum = config.muon_momentum();
   return options;
 }
 
@@ -167,6 +176,8 @@ estimates::Workload RunPlan::workload() const {
   estimates::Workload work{model, engine.precision, windows.context, windows.batch, engine.micro_batch,
                            ranks, engine.layout};
   work.monitors = run.monitor > 0;
+  work.optimizer = engine.optimizer.rule;
+  work.state = engine.optimizer.state;
   if (!lora) return work;
   estimates::Frozen frozen = folder ? estimates::Frozen::of(*folder) : estimates::Frozen();
   if (lora->base_format && !frozen.packed_bytes)
@@ -200,6 +211,8 @@ RunSettings RunPlan::settings(const TrainConfig& config) const {
   add("--lr", config.lr());
   add("--min-lr", config.min_lr());
   add("--warmup", config.warmup());
+  add("--schedule", lower_case(config.schedule()));
+  if (lower_case(config.schedule()) == "wsd") add("--cooldown", config.cooldown());
   if (lora) {
     add("--lora-alpha", lora->alpha.value_or(2.0 * static_cast<double>(lora->rank)));
     add("--qlora", lora->base_format.has_value());

@@ -10,6 +10,7 @@
 #include "core/check.h"
 #include "core/device_runtime.h"
 #include "core/json.h"
+#include "core/named_table.h"
 #include "core/text.h"
 #include "kernels/threads.h"
 #include "models/family.h"
@@ -76,6 +77,17 @@ TextInputs::TextInputs(const TrainConfig& config, const World& world, Device dev
                   {"the whole of --data", training.checksum()},
                   {"the whole of --val-data", validation.checksum()},
                   {"--init", config.has_init() ? fingerprint_of_weights(config.init()) : "not given"}};
+}
+
+bool TextInputs::depends_on(std::string_view field, const TrainConfig& config) {
+  constexpr auto kOfData = std::to_array<std::string_view>(
+      {"data", "val_data", "data_format", "text_field", "token_bytes", "data_weights", "loss_on", "documents",
+       "cache_dir", "init", "tokenizer", "vocab"});
+  // The folder that stands for a tokenizer holds the new model's shape too.
+  constexpr auto kOfModel = std::to_array<std::string_view>(
+      {"arch", "layers", "heads", "kv_heads", "width", "mlp_width", "context", "tied_head"});
+  return std::ranges::count(kOfData, field) > 0 ||
+         (config.has_tokenizer() && std::ranges::count(kOfModel, field) > 0);
 }
 
 TextTask::TextTask(TrainConfig config, const TextInputs& inputs, const World& world, Device device)
@@ -217,14 +229,22 @@ std::vector<std::pair<std::string, std::string>> TextTask::describe() {
   for (int index = 0; index < std::min(config_.data_size(), 3); ++index)
     files += (index > 0 ? ", " : "") + std::filesystem::path(config_.data(index)).filename().native();
   if (config_.data_size() > 3) files += fmt::format(" and {} more", config_.data_size() - 3);
-  return {{"Model", describe_model()},
-          {"Data", files + ": " + describe_data()},
-          {"Training",
-           fmt::format("{} of {}; AdamW with β {} and {}, weight decay {}, clipping at {}; a rate of {} "
-                       "after {} of warm-up, then a cosine to {}",
-                       counted(config_.steps(), "step"), counted(config_.batch(), "sequence"),
-                       config_.beta1(), config_.beta2(), config_.weight_decay(), config_.clip(), config_.lr(),
-                       counted(config_.warmup(), "step"), std::min(config_.min_lr(), config_.lr()))}};
+  const OptimizerOptions& optimizer = plan_.run.engine.optimizer;
+  const std::string schedule = lower_case(config_.schedule());
+  return {
+      {"Model", describe_model()},
+      {"Data", files + ": " + describe_data()},
+      {"Training",
+       fmt::format("{} of {}; {}AdamW with β {} and {}{}, weight decay {}, clipping at {}; a rate of {} "
+                   "after {} of warm-up{}{}",
+                   counted(config_.steps(), "step"), counted(config_.batch(), "sequence"),
+                   optimizer.rule == "muon" ? "Muon, and for the rest " : "", config_.beta1(),
+                   config_.beta2(), optimizer.state == OptimizerState::lean ? ", in lean state" : "",
+                   config_.weight_decay(), config_.clip(), config_.lr(), counted(config_.warmup(), "step"),
+                   schedule == "constant" ? ""
+                                          : fmt::format(", then a {} decay to {}", schedule,
+                                                        std::min(config_.min_lr(), config_.lr())),
+                   config_.z_loss() > 0 ? fmt::format("; a z-loss of {}", config_.z_loss()) : "")}};
 }
 
 }  // namespace mantissa

@@ -11,6 +11,9 @@ namespace mantissa {
 struct TextInputs {
   TextInputs(const TrainConfig& config, const World& world, Device device, const Feedback& feedback);
 
+  // Whether a field of the config can change what is opened.
+  static bool depends_on(std::string_view field, const TrainConfig& config);
+
   std::optional<ModelFolder> init;  // as in `RunPlan::folder`
   Dataset training, validation;
   TextFormat text;

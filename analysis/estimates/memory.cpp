@@ -8,7 +8,7 @@
 #include "kernels/cpu/gemm_tiling.h"
 #include "kernels/cuda/cudnn_workspace.h"
 #include "models/family.h"
-#include "optim/update_rule.h"
+#include "optim/optimizer.h"
 #include "parallel/gradient_sums.h"
 #include "parallel/mpi_communicator.h"
 #include "parallel/weight_gathers.h"
@@ -18,12 +18,6 @@ namespace {
 
 constexpr double kFp32 = 4;
 constexpr double kCublasLtWorkspace = 32 << 20;
-
-// The optimiser's state for each weight.
-double state_bytes() {
-  return kFp32 *
-         static_cast<double>(UpdateRule::named(ParameterGroup().rule, {}, Device::cpu)->state().size());
-}
 
 Memory operator+(const Memory& a, const Memory& b) {
   return {a.weights + b.weights,     a.masters + b.masters,         a.moments + b.moments,
@@ -45,11 +39,11 @@ class Sizes {
         .weights = work_.vector_elements() * kFp32 +
                    (kept + (matrices - kept) / (work_.shards_weights() ? work_.slices() : 1)) * compute_ +
                    quantised_weights(training),
-        .masters = slice * kFp32};
+        .masters = work_.has_lean_masters() ? matrices / work_.slices() : slice * kFp32};
     // In FP32 the masters are a slice of the weights, so they must not be counted twice.
     if (compute_ == kFp32) memory.weights -= memory.masters;
     if (!training) return memory;
-    memory.moments = state_bytes() * slice;
+    memory.moments = work_.state_bytes(work_.state);
     memory.gradients =
         (work_.shards_gradients() ? work_.vector_elements() + matrices / work_.slices() : work_.elements()) *
         kFp32;
@@ -126,23 +120,39 @@ class Sizes {
   }
 
   // The monitor keeps a copy of the master weights while they are updated.
-  Memory in_a_monitored_update() const { return {.workspace = work_.monitors ? lasting(true).masters : 0}; }
+  Memory in_the_update() const {
+    const double masters = work_.has_lean_masters() && !work_.frozen
+                               ? kFp32 * work_.elements() / work_.slices()
+                               : lasting(true).masters;
+    const double chunk = std::min(static_cast<double>(Optimizer::lean_chunk_on(device_)),
+                                  std::max(largest_, work_.head().elements()));
+    const double decoded = work_.state == OptimizerState::lean ? 3 * kFp32 * chunk : 0;
+    // Muon holds a whole matrix's proposal and direction, and two iterates.
+    const double whole =
+        work_.gathered_elements() > 0 ? largest_ * static_cast<double>(work_.layout.tensor_parallel) : 0;
+    return {.workspace = (work_.monitors ? masters : 0) + std::max(decoded, whole * 2 * (kFp32 + compute_))};
+  }
 
   // Saving gathers one whole matrix at a time. GPT-2's are stored transposed, which takes another copy.
   Memory in_the_export() const {
     const auto parts = static_cast<double>(work_.layout.tensor_parallel);
-    const double gathering = (work_.slices() > 1 ? 1 : 0) + (parts > 1 ? 2 * parts : 0);
+    const double gathering =
+        (work_.slices() > 1 || work_.has_lean_masters() ? 1 : 0) + (parts > 1 ? 2 * parts : 0);
     const double writing =
         std::min(gathering, parts) + (family_of(work_.model.arch).stores_transposed ? parts : 0);
-    return {.workspace = kFp32 * std::max(largest_ * std::max(gathering, writing),
-                                          work_.slices() > 1 ? work_.head().elements() : 0)};
+    return {.workspace =
+                kFp32 *
+                std::max(largest_ * std::max(gathering, writing),
+                         work_.slices() > 1 || work_.has_lean_masters() ? work_.head().elements() : 0)};
   }
 
   // Each CPU thread keeps a buffer for a tile of the GEMM's result, or for a panel of an operand.
   double gemm_workspace(int threads) const {
     if (on_gpu()) return kCublasLtWorkspace;
-    const bool own_kernel = cpu::choose_gemm_route(recipe_.forward.left.format, recipe_.forward.right.format,
-                                                   true) == cpu::GemmRoute::own_fp32;
+    const cpu::GemmRoute route =
+        cpu::choose_gemm_route(recipe_.forward.left.format, recipe_.forward.right.format, true);
+    // The head takes our FP32 kernel wherever the layers take that for integers, whose panels are smaller.
+    const bool own_kernel = route == cpu::GemmRoute::own_fp32 || route == cpu::GemmRoute::own_integers;
     const double long_side = std::max({tokens_, widest_, work_.head().outputs});
     const double short_side = std::min(std::max(tokens_, width_), std::max(widest_, work_.head().outputs));
     if (!own_kernel)
@@ -169,7 +179,7 @@ class Sizes {
                        matrices / (work_.shards_weights() ? work_.slices() : 1) +
                        (frozen.packed_bytes ? 0 : quantised_weights(training)),
             .masters = adapters * kFp32 / work_.slices(),
-            .moments = state_bytes() * adapters / work_.slices(),
+            .moments = Optimizer::bytes_per_weight("adamw", work_.state) * adapters / work_.slices(),
             .gradients = adapters * kFp32};
   }
 
@@ -271,7 +281,7 @@ Memory training_memory(const Workload& work, Device device, int threads, int cap
   const Sizes sizes(work, device);
   return sizes.lasting(true) + Memory{.workspace = sizes.gemm_workspace(threads)} +
          std::ranges::max({sizes.in_the_head(true), sizes.in_the_last_block(capability),
-                           sizes.in_the_largest_sum(), sizes.in_a_monitored_update(), sizes.in_the_export()},
+                           sizes.in_the_largest_sum(), sizes.in_the_update(), sizes.in_the_export()},
                           {}, &Memory::total);
 }
 

@@ -6,6 +6,7 @@
 #include "core/named_table.h"
 #include "kernels/cuda/gemm_route.h"
 #include "models/family.h"
+#include "optim/rules/muon.h"
 
 namespace mantissa::estimates {
 namespace {
@@ -68,10 +69,26 @@ class Kernels {
 
   // The optimiser moves 36 bytes of FP32 per element: the gradient is zeroed, read for its norm and read
   // again, and the master and both moments are read and written.
-  double update() const { return moving(work_.elements() / work_.slices() * (36 + bytes_)); }
+  // Lean state is also decoded before that and encoded after it, which moves 34 more.
+  double update() const {
+    const double each = 36 + bytes_ + (work_.state == OptimizerState::lean ? 34 : 0);
+    return moving(work_.elements() / work_.slices() * each) +
+           (work_.gathered_elements() > 0 ? orthogonalizing() : 0);
+  }
 
  private:
   double moving(double bytes) const { return bytes / (gpu_.memory * kGiga); }
+
+  // The ranks share Muon's matrices. Fused layers count as one here, which overestimates a little.
+  double orthogonalizing() const {
+    const GemmSpec in_compute{{{element_of(work_.precision.compute)}},
+                              {{element_of(work_.precision.compute)}}};
+    double flops = 0;
+    for (const Matrix& matrix : Workload{work_.model, {}}.block())
+      flops += MuonRule::flops_for(matrix.outputs, matrix.inputs);
+    return flops * std::max(work_.layers() / static_cast<double>(work_.ranks), 0.25) /
+           gpu_.peak_for(in_compute);
+  }
 
   double gemm(const Matrix& matrix, const GemmSpec& spec) const {
     const double bytes =
@@ -122,12 +139,16 @@ Traffic traffic_of(const Workload& work, Device device) {
   }
   const double stream = static_cast<double>(work.share()) * static_cast<double>(work.context) * work.width() *
                         work.compute_bytes();
-  return {.weights = others_share(work.slices()) * (gathered + vectors * 4),
+  // Muon all-gathers each matrix's momentum in FP32, and all-reduces its direction over all ranks.
+  const auto parts = static_cast<double>(work.layout.tensor_parallel);
+  const double for_muon =
+      4 * work.gathered_elements() *
+      (others_share(work.slices()) + parts - 1 + 2 * parts * others_share(static_cast<double>(work.ranks)));
+  return {.weights = others_share(work.slices()) * (gathered + vectors * 4) + for_muon,
           .gradients = others_share(work.slices()) *
                        ((work.shards_gradients() ? passes : 1) * matrices + vectors) * wire,
           .gradient_copies = 2 * others_share(copies_of(work)) * work.elements() / work.slices() * wire,
-          .activations = 2 * others_share(static_cast<double>(work.layout.tensor_parallel)) *
-                         activation_sums(work) * stream};
+          .activations = 2 * others_share(parts) * activation_sums(work) * stream};
 }
 
 StepTime step_time(const Workload& work, const GpuSheet& gpu) {

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "models/family.h"
+#include "optim/grid_settling.h"
+#include "optim/optimizer.h"
 #include "parallel/weight_gathers.h"
 
 namespace mantissa::estimates {
@@ -66,6 +68,15 @@ double Workload::vector_elements() const {
   return (2 * layers() + 1) * width() * (spec.norm.kind == NormOptions::Kind::layer ? 2 : 1) +
          layers() * ((spec.qkv_bias ? qkv.outputs : 0) + (spec.attention_out_bias ? width() : 0) +
                      (spec.mlp_bias ? mlp_in.outputs + width() : 0));
+}
+
+double Workload::state_bytes(OptimizerState form) const {
+  const double matrices = layers() * block_elements();
+  const double settling =
+      precision.osci_reset.threshold > 0 ? GridSettling::kStateNames.size() * sizeof(float) : 0;
+  return (matrices * (Optimizer::bytes_per_weight(optimizer, form) + settling) +
+          (elements() - matrices) * Optimizer::bytes_per_weight("adamw", form)) /
+         slices();
 }
 
 double bytes_per_value(const QuantSpec& format, double row_length) {

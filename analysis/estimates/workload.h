@@ -7,6 +7,7 @@
 
 #include "models/model_folder.h"
 #include "models/transformer_config.h"
+#include "optim/options.h"
 #include "parallel/layout.h"
 #include "precision/precision.h"
 
@@ -36,6 +37,8 @@ struct Workload {
   Layout layout{};
   std::optional<Frozen> frozen{};
   bool monitors = false;
+  std::string optimizer = "adamw";
+  OptimizerState state = OptimizerState::fp32;
 
   // The sequences that this rank takes in a step, the sequences in its largest micro-batch, and the number of
   // micro-batches.
@@ -67,6 +70,13 @@ struct Workload {
   double table_elements() const;
   double vector_elements() const;
   double elements() const { return layers() * block_elements() + table_elements() + vector_elements(); }
+
+  bool has_lean_masters() const { return state == OptimizerState::lean && precision.compute != DType::fp32; }
+  // The elements on this rank, before sharding, whose rule gathers whole matrices.
+  double gathered_elements() const { return optimizer == "muon" ? layers() * block_elements() : 0; }
+  // The bytes that this rank keeps beside its masters, if they are held in `form`: the optimiser's, and
+  // OsciReset's.
+  double state_bytes(OptimizerState form) const;
 };
 
 // The bytes that a value takes in `format`, including its share of the scales, in rows of `row_length`.

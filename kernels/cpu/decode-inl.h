@@ -7,6 +7,8 @@
 #define MANTISSA_DECODE_INL_H
 #endif
 
+#include <bit>
+
 #include "core/quantized_tensor.h"
 #include "core/scale_rules.h"
 #include "kernels/cpu/simd-inl.h"
@@ -14,20 +16,60 @@
 HWY_BEFORE_NAMESPACE();
 namespace mantissa::cpu::HWY_NAMESPACE {
 
-// Gives each of `count` columns its block's value, `of_block(index)`, starting `skipped` columns into
-// `first_block`. May overrun `out` by up to one vector.
-template <class OfBlock>
-HWY_INLINE void spread_over_columns(int64_t first_block, int64_t skipped, int64_t block, int64_t count,
-                                    float* out, const OfBlock& of_block) {
-  if (block == 1) {
-    for (int64_t i = 0; i < count; ++i) out[i] = of_block(first_block + i);
-    return;
+// One value for each block of a row, such as its scale, looked up for a vector of columns at a time.
+class PerColumn {
+ public:
+  // How many floats the `spread` buffer needs for `count` columns.
+  static int64_t room(int64_t count) { return count + kLanes; }
+
+  // For `count` columns in blocks of `width`, which start `skipped` columns into the first block.
+  PerColumn(int64_t width, int64_t skipped, int64_t count, float* spread)
+      : width_(width),
+        skipped_(skipped),
+        count_(count),
+        spread_(spread),
+        shift_(width >= kLanes && std::has_single_bit<uint64_t>(width) ? std::countr_zero<uint64_t>(width)
+                                                                       : 0) {}
+
+  // `of_blocks` must outlive the look-ups. Blocks that are neither single columns nor whole vectors are
+  // spread over their columns first.
+  HWY_INLINE void set(const float* of_blocks) {
+    values_ = shift_ > 0 || width_ == 1 ? of_blocks : spread_;
+    for (int64_t start = -skipped_; values_ == spread_ && start < count_; start += width_) {
+      const Floats value = splat(*of_blocks++);
+      const int64_t end = std::min(start + width_, count_);
+      for (int64_t i = std::max<int64_t>(start, 0); i < end; i += kLanes) store(value, spread_ + i);
+    }
   }
-  for (int64_t start = -skipped; start < count; start += block) {
-    const Floats value = splat(of_block(first_block++));
-    const int64_t end = std::min(start + block, count);
-    for (int64_t i = std::max<int64_t>(start, 0); i < end; i += kLanes) store(value, out + i);
+
+  HWY_INLINE Floats at(int64_t column) const {
+    return shift_ > 0 ? splat(values_[(skipped_ + column) >> shift_]) : load(values_ + column);
   }
+
+ private:
+  int64_t width_, skipped_, count_;
+  float* spread_;
+  int shift_;
+  const float* values_ = nullptr;
+};
+
+// Decodes E4M3 codes that are neither negative nor NaN, as `with_minifloat_decoder` does.
+HWY_INLINE Floats decode_e4m3_scales(Ints codes) {
+  const Floats normal = as_floats(hn::ShiftLeft<20>(codes) + splat_bits(120 << 23));
+  return hn::Min(normal, hn::MulSub(normal, splat(2), splat(0x1p-6F)));
+}
+
+// `read_block_scale` for a vector of one-byte scales.
+HWY_INLINE Floats decode_scales(BlockScale format, const uint8_t* stored) {
+  const Ints codes = hn::PromoteTo(kInts, hn::LoadU(kBytes, stored));
+  if (format == BlockScale::e8m0) {
+    const auto is_special = hn::Or(codes == splat_bits(0), codes == splat_bits(kE8M0Nan));
+    return as_floats(hn::ShiftLeft<23>(codes) | hn::IfThenElseZero(is_special, splat_bits(1U << 22)));
+  }
+  const Ints magnitudes = codes & splat_bits(0x7F);
+  const Ints bits = hn::IfThenElse(magnitudes == splat_bits(0x7F), splat_bits(kNanBits),
+                                   as_ints(decode_e4m3_scales(magnitudes)));
+  return as_floats(bits | hn::ShiftLeft<24>(codes ^ magnitudes));
 }
 
 template <class Use>
@@ -56,15 +98,20 @@ HWY_INLINE void with_minifloat_decoder(const ElementFormat& element, const Use& 
 // Calls `use` with a function that decodes a vector of codes, each held in the top bits of its lane.
 template <class Use>
 HWY_INLINE void with_decoder(const ElementFormat& element, const Use& use) {
-  if (element.kind == ElementFormat::Kind::minifloat) return with_minifloat_decoder(element, use);
   const int unused_bits = 32 - element.bits;
+  alignas(64) static constexpr std::array<float, 16> kE2M1{0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                                           -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+  // Where one vector holds all sixteen values, a look-up takes a single instruction.
+  const bool is_e2m1 = kLanes == 16 && element.bits == 4 && element.exponent_bits == 2 &&
+                       element.mantissa_bits == 1 && element.specials == ElementFormat::Specials::none;
+  if (element.kind == ElementFormat::Kind::minifloat && !is_e2m1) return with_minifloat_decoder(element, use);
   if (element.kind == ElementFormat::Kind::integer) {
     const Floats step = splat(power_of_two(-element.fraction_bits));
     return use([=](Ints top) MANTISSA_INLINE {
       return hn::ConvertTo(kFloats, hn::ShiftRightSame(top, unused_bits)) * step;
     });
   }
-  const float* table = element.codebook.data();
+  const float* table = is_e2m1 ? kE2M1.data() : element.codebook.data();
   use([=](Ints top) MANTISSA_INLINE {
     const Ints code = shift_in_zeros(top, unused_bits);
     if constexpr (kLanes == 16) return hn::TableLookupLanes(load(table), hn::IndicesFromVec(kFloats, code));
@@ -76,7 +123,7 @@ HWY_INLINE void with_decoder(const ElementFormat& element, const Use& use) {
 class RowDecoder {
  public:
   // How many floats the `scales` buffer needs for `count` columns.
-  static int64_t room(int64_t count) { return 2 * (count + kLanes); }
+  static int64_t room(int64_t count) { return 2 * PerColumn::room(count); }
 
   // The first column, `first`, must be a multiple of the lane count.
   RowDecoder(const QuantizedTensor& matrix, int64_t first, int64_t count, float* scales)
@@ -88,8 +135,11 @@ class RowDecoder {
         stride_(matrix.codes.columns()),
         blocks_per_row_(ceil_div(matrix.columns, block_.columns)),
         first_block_(first / block_.columns),
-        scales_(matrix.block_scales.defined() ? scales : nullptr),
-        zero_points_(matrix.zero_points.defined() ? scales + count + kLanes : nullptr) {
+        blocks_(ceil_div(first + count, block_.columns) - first_block_),
+        // Only FP32 scales come with zero points, and they need no decoding, so the two can share memory.
+        decoded_(scales + PerColumn::room(count)),
+        scales_(block_.columns, first % block_.columns, count, scales),
+        zero_points_(block_.columns, first % block_.columns, count, decoded_) {
     if (element_.packed()) prepare_unpacking();
   }
 
@@ -141,16 +191,16 @@ class RowDecoder {
     const Ints shifts = hn::LoadU(kInts, shifts_.data());
     const int64_t count = count_;
     const int64_t vector_bytes = kLanes * element_.bits / 8;
-    const float* scales = scales_;
-    const float* zero_points = zero_points_;
+    const bool has_scales = matrix_.block_scales.defined(), has_zero_points = matrix_.zero_points.defined();
     for (int64_t row = 0; row < rows; ++row) {
-      if (scales != nullptr) load_scales(first_row + row);
+      if (has_scales) load_scales(first_row + row);
+      const PerColumn scales = scales_, zero_points = zero_points_;
       const uint8_t* codes =
           matrix_.codes.data<uint8_t>() + (first_row + row) * stride_ + first_ * element_.bits / 8;
       for (int64_t i = 0; i < count; i += kLanes, codes += vector_bytes) {
         Floats elements = value_of(hn::TableLookupBytes(hn::LoadDup128(kAllBytes, codes), sources) << shifts);
-        if (zero_points != nullptr) elements = elements - load(zero_points + i);
-        sink(row, i, scales != nullptr ? elements * load(scales + i) : elements);
+        if (has_zero_points) elements = elements - zero_points.at(i);
+        sink(row, i, has_scales ? elements * scales.at(i) : elements);
       }
     }
   }
@@ -159,16 +209,13 @@ class RowDecoder {
     if (row >= scaled_from_ && row < scaled_from_ + block_.rows) return;
     const int64_t block_row = block_.rows == 1 ? row : row / block_.rows;
     scaled_from_ = block_row * block_.rows;
-    const auto spread = [&](BlockScale format, const Tensor& per_block, float* out) MANTISSA_INLINE {
-      spread_over_columns(block_row * blocks_per_row_ + first_block_, first_ - first_block_ * block_.columns,
-                          block_.columns, count_, out,
-                          [format, stored = per_block.data()](int64_t index)
-                              MANTISSA_INLINE { return read_block_scale(format, stored, index); });
-    };
+    const int64_t first = block_row * blocks_per_row_ + first_block_;
     const BlockScale format = matrix_.spec.block_scale;
-    format == BlockScale::e8m0 ? spread(BlockScale::e8m0, matrix_.block_scales, scales_)
-                               : spread(format, matrix_.block_scales, scales_);
-    if (zero_points_ != nullptr) spread(BlockScale::fp32, matrix_.zero_points, zero_points_);
+    if (matrix_.zero_points.defined()) zero_points_.set(matrix_.zero_points.data<float>() + first);
+    if (format == BlockScale::fp32) return scales_.set(matrix_.block_scales.data<float>() + first);
+    const uint8_t* stored = matrix_.block_scales.data<uint8_t>() + first;
+    for (int64_t i = 0; i < blocks_; i += kLanes) store(decode_scales(format, stored + i), decoded_ + i);
+    scales_.set(decoded_);
   }
 
   const QuantizedTensor& matrix_;
@@ -179,8 +226,9 @@ class RowDecoder {
   int64_t stride_;
   int64_t blocks_per_row_;
   int64_t first_block_;
-  float* scales_;
-  float* zero_points_;
+  int64_t blocks_;
+  float* decoded_;
+  PerColumn scales_, zero_points_;
   int64_t scaled_from_ = INT64_MAX / 2;  // the first row of the blocks whose scales are loaded
   std::array<int32_t, kLanes> sources_{};
   std::array<int32_t, kLanes> shifts_{};

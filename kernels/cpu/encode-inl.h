@@ -142,10 +142,38 @@ class CodebookEncoder {
   std::array<float, 15> thresholds_{};  // the smallest value that rounds above each code
 };
 
+// Calls `use` with a function `encode(values, index)`. It rounds stochastically with the draws from
+// `noise[index]` on, or to nearest if `noise` is null.
+template <class Encoder, class Use>
+HWY_INLINE void with_rounding(const Encoder& encoder, const uint16_t* noise, const Use& use) {
+  if (noise == nullptr)
+    return use([encoder](Floats v, int64_t) MANTISSA_INLINE { return encoder.nearest(v); });
+  use([encoder, noise](Floats v, int64_t index)
+          MANTISSA_INLINE { return encoder.stochastic(v, load_halves(noise + index)); });
+}
+
+// The same, with the encoder of a packed element.
+template <class Use>
+HWY_INLINE void with_encoder(const ElementFormat& element, const uint16_t* noise, const Use& use) {
+  if (element.kind == ElementFormat::Kind::integer) return with_rounding(IntegerEncoder(element), noise, use);
+  if (element.kind == ElementFormat::Kind::codebook)
+    return with_rounding(CodebookEncoder(element), noise, use);
+  with_rounding(MinifloatEncoder(element), noise, use);
+}
+
 // Packs `count` codes of `bits` bits in place, from one byte each to a bit stream. `count` must be a multiple
 // of 16, and the buffer needs one spare vector at its end.
 inline void pack_codes(uint8_t* codes, int64_t count, int bits) {
   constexpr hn::ScalableTag<uint8_t> kAllBytes;
+  if (bits == 4) {
+    constexpr hn::ScalableTag<uint16_t> kPairs;
+    constexpr hn::Half<decltype(kAllBytes)> kHalfBytes;
+    for (int64_t i = 0; i < count; i += 4 * kLanes) {
+      const auto pairs = hn::BitCast(kPairs, hn::LoadU(kAllBytes, codes + i));
+      hn::StoreU(hn::TruncateTo(kHalfBytes, pairs | hn::ShiftRight<4>(pairs)), kHalfBytes, codes + i / 2);
+    }
+    return;
+  }
   for (int64_t i = 0; i < count; i += 4 * kLanes) {
     const Ints four = hn::BitCast(kInts, hn::LoadU(kAllBytes, codes + i));
     const Ints pairs =

@@ -26,7 +26,7 @@ class Random final : public kernels::RandomKernels {
       const int64_t skipped = (noise.first + first) % 2;
       const int64_t pairs = round_up(ceil_div(skipped + last - first, 2), kLanes);
       const auto [memory, normals] = scratch(4 * pairs, 2 * pairs);
-      draw_blocks(noise.stream, (noise.first + first) / 2, pairs, reinterpret_cast<uint32_t*>(memory));
+      draw_blocks(noise.stream, (noise.first + first) / 2, pairs, reinterpret_cast<uint64_t*>(memory));
       for (int64_t i = 0; i < pairs; i += kLanes) {
         std::array<Ints, 4> words;
         hn::LoadInterleaved4(kInts, reinterpret_cast<int32_t*>(memory) + 4 * i, words[0], words[1], words[2],

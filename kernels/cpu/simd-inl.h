@@ -99,6 +99,11 @@ HWY_INLINE Ints load_halves(const void* address) {
   return hn::PromoteTo(kInts, hn::LoadU(kHalves, static_cast<const uint16_t*>(address)));
 }
 
+// Stores the low byte of each lane.
+HWY_INLINE void store_bytes(Ints v, uint8_t* address) {
+  hn::StoreU(hn::TruncateTo(kBytes, hn::BitCast(kWords, v)), kBytes, address);
+}
+
 // Rounds to the nearest BF16 and returns the codes. Highway's own conversion truncates.
 HWY_INLINE Ints round_to_bf16(Floats v) {
   const Ints odd = hn::ShiftRight<16>(as_ints(v)) & splat_bits(1);

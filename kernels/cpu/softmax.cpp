@@ -64,6 +64,8 @@ void cross_entropy_of_row(const kernels::CrossEntropyArguments& arguments, int64
   loss[0] = std::log(total) + (peak - hn::GetLane(logits.load(target)));
   loss[1] = 1;
   if (!gradient) return;
+  if (arguments.z_loss != 0)
+    write_scaled(weights, width, kernels::z_loss_gain(arguments.z_loss, std::log(total) + peak), weights);
   weights[target] -= total;
   write_scaled(weights, width, *arguments.upstream.data<float>() / total, gradient);
 }

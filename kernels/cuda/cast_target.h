@@ -1,6 +1,7 @@
 // The outputs of a quantising cast: codes, scales, the non-finite flag and the observed amax.
 #pragma once
 
+#include "core/fitted_scales.h"
 #include "kernels/cuda/combine.h"
 #include "kernels/cuda/encoder.h"
 #include "kernels/cuda/packed_matrix.h"
@@ -19,10 +20,6 @@ struct Signals {
 
   int32_t* non_finite;
   uint32_t* observed;
-};
-
-struct TensorScaling {
-  float multiplier, scale;
 };
 
 // One quantised output of a cast, with the encoder and the scaling that produce it.

@@ -32,6 +32,7 @@ struct Loss {
   float* losses;
   int32_t columns, classes;
   int32_t ignored_target;
+  float z_loss;
   StrayIndex* stray;
 };
 
@@ -116,7 +117,9 @@ __global__ void __launch_bounds__(kMostThreads<Type>)
   }
   if (!ToCodes && !task.gradient) return;
 
-  const float factor = *task.upstream / row.total;
+  const float gain =
+      kernels::z_loss_gain(task.z_loss, fmaf(row.shift, std::numbers::ln2_v<float>, logf(row.total)));
+  const float factor = *task.upstream / row.total, of_weights = factor * gain;
   const float multiplier = task.codes.multiplier();
   const auto write = [&](int column, const Pack& gradients) {
     const Stored rounded = Bf16s::encode(gradients);
@@ -124,7 +127,7 @@ __global__ void __launch_bounds__(kMostThreads<Type>)
             : task.gradient.put(start + column, rounded);
   };
   const auto write_from = [&](int column, const Pack& pack) {
-    write(column, pack_of([&](int i) { return row.weight(pack[i]) * factor; }));
+    write(column, pack_of([&](int i) { return row.weight(pack[i]) * of_weights; }));
   };
   // Read the row backwards, since its last packs are the likeliest to be still cached.
   const int last = own < whole ? own + (whole - 1 - own) / step * step : -1;
@@ -137,7 +140,7 @@ __global__ void __launch_bounds__(kMostThreads<Type>)
 
   __syncthreads();
   if (threadIdx.x != 0) return;
-  const Stored at_target = Bf16s::encode({ignored ? 0 : (row.weight(chosen) - row.total) * factor});
+  const Stored at_target = Bf16s::encode({ignored ? 0 : (row.weight(chosen) * gain - row.total) * factor});
   if constexpr (ToCodes) {
     const float value = Bf16s::decode(at_target)[0];
     if (valid && !ignored) task.codes.write_one(start + target, value, multiplier);
@@ -162,6 +165,7 @@ void launch_loss(const CrossEntropyArguments& arguments) {
                         static_cast<int32_t>(logits.columns()),
                         static_cast<int32_t>(logits.columns() - arguments.padding),
                         arguments.ignored_target,
+                        arguments.z_loss,
                         stray_index()};
   // With a dozen packs per thread, the reductions across the block are a small part of the work.
   launch_specialised(
@@ -173,6 +177,8 @@ void launch_loss(const CrossEntropyArguments& arguments) {
 
 bool is_dense_loss(const CrossEntropyArguments& arguments) {
   const Tensor& logits = arguments.logits;
+  // The kernel takes the target's gradient for the row's amax, which a z-loss can make untrue.
+  if (arguments.z_loss != 0 && arguments.cast.defined()) return false;
   return logits.dtype() != DType::fp16 && logits.columns() < INT_MAX / 2 &&
          are_dense(logits.dtype(), logits) && are_dense(DType::bf16, arguments.gradient) &&
          RowCodes<Element::e5m2>::suits(arguments.cast);

@@ -8,11 +8,11 @@ namespace {
 using kernels::Hadamard;
 
 __device__ void draw_signs(Hadamard& matrix) {
-  if (matrix.drawn_from.step_on_device != nullptr) matrix.negated = matrix.drawn_from.current().bits64(0);
+  if (matrix.drawn_from.step_on_device != nullptr) matrix.negated = matrix.drawn_from.current().block(0);
 }
 
 __device__ float factor_at(const Hadamard& matrix, float norm, int index) {
-  return (matrix.negated >> (index & (matrix.size - 1)) & 1) != 0 ? -norm : norm;
+  return matrix.is_negated(index & (matrix.size - 1)) ? -norm : norm;
 }
 
 // The butterfly stages within one thread. Every index is a constant, so the values stay in registers.
@@ -46,35 +46,36 @@ __global__ void along_rows_kernel(MatrixGrid grid, Values x, Hadamard matrix, fl
   out.store(first, place.count, pack_of([&](int i) { return i < rotated ? pack[i] : original[i]; }));
 }
 
-// Each thread transforms one column of one group of rows.
+// Each thread transforms one column of one group of rows. `Most` bounds the group's size, and so the
+// registers.
+template <int Most>
 __global__ void down_columns_kernel(Values x, int64_t rows, int64_t columns, Hadamard matrix, float norm,
                                     float* out) {
   draw_signs(matrix);
   const int64_t top = thread_number() / columns * matrix.size;
   const int64_t first = top * columns + thread_number() % columns;
   const int64_t count = smaller<int64_t>(rows - top, matrix.size);
-  std::array<float, Hadamard::kMaxSize> values;
-  unrolled<Hadamard::kMaxSize>([&](int i) { values[i] = i < count ? x.at(first + i * columns) : 0; });
+  std::array<float, Most> values;
+  unrolled<Most>([&](int i) { values[i] = i < count ? x.at(first + i * columns) : 0; });
   if (count == matrix.size) {
-    unrolled<Hadamard::kMaxSize>([&](int i) { values[i] *= factor_at(matrix, norm, i); });
+    unrolled<Most>([&](int i) { values[i] *= factor_at(matrix, norm, i); });
     butterflies(values, matrix.size);
   }
-  unrolled<Hadamard::kMaxSize>([&](int i) {
+  unrolled<Most>([&](int i) {
     if (i < count) out[first + i * columns] = values[i];
   });
 }
 
 class Rotation final : public kernels::HadamardKernels {
  public:
-  void along_rows(const Tensor& x, const Hadamard& matrix, float norm, const Tensor& out) const override {
-    const MatrixGrid grid(x.rows(), x.columns());
-    launch(along_rows_kernel, grid, grid, x, matrix, norm, out);
-  }
-
-  void down_columns(const Tensor& x, const Hadamard& matrix, float norm, const Tensor& out) const override {
+  void rotate(const Tensor& x, int axis, const Hadamard& matrix, const Tensor& out) const override {
+    if (axis == 1) {
+      const MatrixGrid grid(x.rows(), x.columns());
+      return launch(along_rows_kernel, grid, grid, x, matrix, matrix.norm(), out);
+    }
     const int64_t threads = ceil_div(x.rows(), matrix.size) * x.columns();
-    launch(down_columns_kernel, {ceil_div(threads, kThreads)}, x, x.rows(), x.columns(), matrix, norm,
-           out.data<float>());
+    launch(matrix.size <= 32 ? down_columns_kernel<32> : down_columns_kernel<Hadamard::kMaxSize>,
+           {ceil_div(threads, kThreads)}, x, x.rows(), x.columns(), matrix, matrix.norm(), out.data<float>());
   }
 };
 

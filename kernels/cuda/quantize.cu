@@ -20,7 +20,8 @@ constexpr int kRounds = kTile / kRowsAtOnce;
 // Whether neighbouring lanes hold a whole quantisation block, and so can find its amax with shuffles.
 bool blocks_fit_lanes(const QuantSpec& spec) {
   const BlockShape& block = spec.block;
-  return block.rows == 1 && block.columns >= kPack && kTile % block.columns == 0;
+  return block.rows == 1 && block.columns >= kPack && kTile % block.columns == 0 &&
+         !is_fitted(spec.scale_rule);
 }
 
 struct Source {
@@ -114,6 +115,28 @@ __global__ void block_scales_kernel(const __grid_constant__ Target target, float
   }
 }
 
+// Each thread fits the scale of one block of `x`, and stores it with its multiplier. The blocks run `down`
+// the columns of `x` or along its rows, and the target may hold `x` `turned`.
+__global__ void fitted_scales_kernel(Values x, int64_t rows, int64_t columns, bool down, bool turned,
+                                     const __grid_constant__ Target target, Noise noise, float* multipliers) {
+  const int64_t across = down ? columns : ceil_div(columns, kFittedBlock);
+  const int64_t row = thread_number() / across * (down ? kFittedBlock : 1);
+  const int64_t column = thread_number() % across * (down ? 1 : kFittedBlock);
+  if (row >= rows) return;
+  const int64_t count = down ? rows - row : columns - column;
+  BlockMagnitudes block;
+  unrolled<kFittedBlock>([&](int i) {
+    block[i] = i < count ? fabsf(x.at(row * columns + column + i * (down ? columns : 1))) : 0;
+  });
+  const ScaleRule rule = target.matrix.spec.scale_rule;
+  const uint32_t draw =
+      rule == ScaleRule::ms_eden ? noise.current().noise(noise.first / kFittedBlock + thread_number()) : 0;
+  const FittedScale fitted = fit_scale(block, rule, target.tensor_scaling(), draw);
+  const int64_t index = turned ? target.matrix.block_at(column, row) : target.matrix.block_at(row, column);
+  target.matrix.block_scales[index] = fitted.code;
+  multipliers[index] = fitted.multiplier;
+}
+
 __global__ void round_wide_kernel(Values x, Values out, int64_t elements,
                                   const __grid_constant__ Encoder encoder, Signals signals) {
   const auto [first, count] = flat_place(elements);
@@ -158,11 +181,19 @@ bool needs_own_pass(const QuantizedTensor& out) {
 
 // Computes block scales in a separate pass, for blocks that fail `blocks_fit_lanes`. `target` points into the
 // returned multipliers, so the caller must keep them alive.
-Tensor scale_blocks_ahead(const Tensor& x, const QuantizedTensor& out, bool turned, Target& target) {
+Tensor scale_blocks_ahead(const Tensor& x, const QuantizedTensor& out, bool turned, const Noise& noise,
+                          Target& target) {
   if (!needs_own_pass(out)) return {};
-  Tensor values = block_maxima(x, out, turned);
-  launch(block_scales_kernel, {ceil_div(values.elements(), kThreads)}, target, values.data<float>(),
-         values.elements());
+  const bool fits = is_fitted(out.spec.scale_rule);
+  Tensor values = fits ? Tensor::empty(out.block_scales.shape(), DType::fp32, Device::cuda)
+                       : block_maxima(x, out, turned);
+  const Grid grid{ceil_div(values.elements(), kThreads)};
+  if (fits) {
+    launch(fitted_scales_kernel, grid, x, x.rows(), x.columns(), (out.spec.block.rows > 1) != turned, turned,
+           target, noise, values.data<float>());
+  } else {
+    launch(block_scales_kernel, grid, target, values.data<float>(), values.elements());
+  }
   target.block_multipliers = values.data<float>();
   return values;
 }
@@ -194,8 +225,9 @@ class Quantize final : public kernels::QuantizeKernels {
     const bool reads_twice = needs_own_pass(out.rowwise) || needs_own_pass(out.columnwise.matrix);
     const bool stores = reads_twice || activated.gradient.defined() || column_sums.defined();
     const kernels::Activated x = stores ? kernels::Activated{activated.value(column_sums)} : activated;
-    const std::array multipliers{scale_blocks_ahead(x.x, out.rowwise, false, plain),
-                                 scale_blocks_ahead(x.x, out.columnwise.matrix, true, turned)};
+    const std::array multipliers{
+        scale_blocks_ahead(x.x, out.rowwise, false, rowwise.noise, plain),
+        scale_blocks_ahead(x.x, out.columnwise.matrix, true, columnwise.noise, turned)};
     if (stores && cast_patches(x, plain, turned, {})) return;
     const Source source(x);
     const int64_t tiles = larger<int64_t>(ceil_div(source.rows, kTile), 1) * source.tiles_across;

@@ -82,6 +82,7 @@ struct CrossEntropy {
   float* losses;
   int64_t columns, classes;
   int32_t ignored_target;
+  float z_loss;
   StrayIndex* stray;
 };
 
@@ -110,12 +111,13 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(CrossEntrop
   if (!task.gradient) return;
 
   const float factor = *task.upstream / row.total;
+  const float gain = kernels::z_loss_gain(task.z_loss, logf(row.total) + row.peak);
   read_again(task.logits, start, task.columns, [&](int64_t column, const Pack& pack) {
     const int classes = count_from(column, task.classes);
     const int hit = target >= column ? count_from(column, target) : kPack;
     task.gradient.store(
         start + column, count_from(column, task.columns), pack_of([&](int i) {
-          return i < classes ? (expf(pack[i] - row.peak) - (i == hit ? row.total : 0)) * factor : 0;
+          return i < classes ? (expf(pack[i] - row.peak) * gain - (i == hit ? row.total : 0)) * factor : 0;
         }));
   });
 }
@@ -135,10 +137,11 @@ class Softmax final : public kernels::SoftmaxKernels {
   void cross_entropy(const kernels::CrossEntropyArguments& arguments) const override {
     if (is_dense_loss(arguments)) return dense_loss(arguments);
     const int64_t columns = arguments.logits.columns();
-    launch(cross_entropy_kernel, grid_for(arguments.logits),
-           CrossEntropy{arguments.logits, arguments.gradient, arguments.targets.data<int32_t>(),
-                        arguments.upstream.data<float>(), arguments.losses.data<float>(), columns,
-                        columns - arguments.padding, arguments.ignored_target, stray_index()});
+    launch(
+        cross_entropy_kernel, grid_for(arguments.logits),
+        CrossEntropy{arguments.logits, arguments.gradient, arguments.targets.data<int32_t>(),
+                     arguments.upstream.data<float>(), arguments.losses.data<float>(), columns,
+                     columns - arguments.padding, arguments.ignored_target, arguments.z_loss, stray_index()});
   }
 
   bool fuses(const kernels::CrossEntropyArguments& arguments) const override {

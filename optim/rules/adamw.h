@@ -15,7 +15,9 @@ class AdamWRule final : public UpdateRule {
         epsilon_(options.epsilon),
         corrections_(Tensor::empty({2}, DType::fp32, device)) {}
 
-  std::vector<std::string> state() const override { return {"first_moment", "second_moment"}; }
+  std::vector<State> state() const override {
+    return {{"first_moment", FlatArray::Form::moment}, {"second_moment", FlatArray::Form::square}};
+  }
 
   void begin_step(const Tensor& step_state) override {
     kernels::adam_corrections(step_state, beta1_, beta2_, corrections_);

@@ -10,6 +10,7 @@
 #include "kernels/hadamard.h"
 #include "kernels/indexing.h"
 #include "kernels/layout.h"
+#include "kernels/lean.h"
 #include "kernels/norm.h"
 #include "kernels/optimizer.h"
 #include "kernels/quantize.h"
@@ -49,6 +50,7 @@ const GemmKernels& GemmKernels::cuda() { refuse(); }
 const HadamardKernels& HadamardKernels::cuda() { refuse(); }
 const IndexingKernels& IndexingKernels::cuda() { refuse(); }
 const LayoutKernels& LayoutKernels::cuda() { refuse(); }
+const LeanKernels& LeanKernels::cuda() { refuse(); }
 const NormKernels& NormKernels::cuda() { refuse(); }
 const OptimizerKernels& OptimizerKernels::cuda() { refuse(); }
 const QuantizeKernels& QuantizeKernels::cuda() { refuse(); }

@@ -36,6 +36,9 @@ TEST_F(Plan, PredictsAPeakThatFallsWithEachStage) {
 
 TEST_F(Plan, PredictsThePeakOfOtherModelsAndPrecisions) {
   measured_peak(1, "--precision fp32");
+  measured_peak(1, "--optimizer-state lean --width 256 --batch 1");
+  measured_peak(2, "--optimizer muon --width 256 --batch 2 --shard optimizer");
+  measured_peak(1, "--optimizer muon --optimizer-state lean --precision nvfp4-plus");
   measured_peak(1, "--precision bf16-fast --vocab 5000");
   measured_peak(1, "--precision fp8-fast --vocab 5000");
   measured_peak(1, "--precision mxfp4-mxfp6 --arch llama --kv-heads 2 --vocab 5000");

@@ -147,7 +147,8 @@ TEST_F(RecordCommands, ANewModelTakesATokenizerAndEpochs) {
 TEST_F(RecordCommands, AConfigOfVersionTwoOpensWhole) {
   copy_fixture("v2/config.textproto", "config.textproto");
   ASSERT_EQ(run("mantissa train --config config.textproto --out run").status, 0);
-  EXPECT_EQ(run(R"(sed "s|$(pwd -P)/||" run/config.textproto)").out, read_text(at("config.textproto")));
+  // The run's own config goes on with the defaults of newer fields.
+  EXPECT_TRUE(run(R"(sed "s|$(pwd -P)/||" run/config.textproto)").out.starts_with(read_text(at("config.textproto"))));
 }
 
 TEST_F(RecordCommands, RanksFillTheCacheTogetherAndLaterRunsReadIt) {

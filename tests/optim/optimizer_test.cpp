@@ -28,7 +28,7 @@ struct Driven {
   explicit Driven(const OptimizerOptions& options, const LossScaleOptions& scale = {1, 1, 1})
       : lr(options.lr),
         control(device(), options.clip, scale),
-        optimizer(with_gradients(*shards).units, options) {}
+        optimizer(with_gradients(*shards).units, options, {shards->mesh.world(), shards->mesh.world()}, DType::bf16) {}
 
   kernels::StepState step(const Tensor& at_matrix, const Tensor& at_vector) {
     const float scale = control.backward_seed(1).item();
@@ -130,7 +130,7 @@ TEST(ParameterGroups, ThatCannotApplyAreRefusedBeforeTheFirstStep) {
   EXPECT_TRUE(refused({"'*.gain'", "no trained parameter"}, {{"*.bias", "*.gain"}}));
   EXPECT_TRUE(refused({"needs at least one pattern"}, {}));
   EXPECT_TRUE(refused({"lr_scale", "-1"}, {{"*"}, -1}));
-  EXPECT_TRUE(refused({"update rule 'lion'", "adamw"}, {.patterns = {"*"}, .rule = "lion"}));
+  EXPECT_TRUE(refused({"'lion'", "adamw"}, {.patterns = {"*"}, .rule = "lion"}));
   EXPECT_TRUE(fails_with({"earlier groups", "*.bias"}, [] {
     TinyTraining(kTinyGpt2, {.optimizer = {.groups = {{{"*"}}, {{"*.bias"}}}}});
   }));
@@ -171,6 +171,17 @@ TEST(Schedule, WarmsUpInALineAndEndsAtTheMinimum) {
                     {0.1, 1, 0.6, 0.2, 0.2}, 1e-15));
   EXPECT_EQ(cosine(1, 5, {.warmup = 10})(5), 0.5);
   EXPECT_EQ(cosine(1e-5, 10, {.warmup = 0})(10), 1e-5);
+}
+
+TEST(Schedule, EachShapeFollowsItsFormula) {
+  for (const auto& [name, rates] : std::map<std::string, Doubles>{{"linear", {0.5, 1, 0.6, 0.36, 0.32, 0.2}},
+                                                                 {"WSD", {0.5, 1, 1, 1, 0.6, 0.2}},
+                                                                 {"constant", {0.5, 1, 1, 1, 1, 1}}}) {
+    const Schedule schedule = schedule_named(name, 1, 110, {.warmup = 10, .min_lr = 0.2, .cooldown = 20.0 / 110});
+    EXPECT_TRUE(close(Doubles{schedule(5), schedule(10), schedule(60), schedule(90), schedule(95), schedule(110)}, rates, 1e-15)) << name;
+    EXPECT_EQ(schedule.steps(), 110);
+  }
+  EXPECT_TRUE(fails_with({"`schedule`", "wsd"}, [] { schedule_named("step", 1, 10); }));
 }
 
 }  // namespace

@@ -43,7 +43,9 @@ Promise promise_of(std::string_view preset) {
       {"mxfp4-mxfp6", {"bf16", "mxfp6-e3m2", "mxfp4", "mxfp6-e3m2"}},
       {"mxfp4-mxfp6-plus", {"bf16", "mxfp6-e2m3", "mxfp4", "mxfp6-e2m3", "nearest"}},
       {"mxfp4", {"bf16", "mxfp4", "mxfp4", "mxfp4", "nearest", 32, 1, 32, true}},
-      {"qat-int4", {"bf16", "bf16", "int4", "bf16"}},
+      {"quartet2", {"bf16", "nvfp4", "nvfp4", "nvfp4", "four-over-six", 16, 1, 1, true}},
+{"nvfp4-plus", {"bf16", "nvfp4", "nvfp4", "nvfp4", "search", 16, 1, 1, true}},
+{"qat-int4", {"bf16", "bf16", "int4", "bf16"}},
       {"qat-int8", {"bf16", "bf16", "int8", "bf16"}},
       {"qat-w4a8", {"bf16", "int8-asymmetric", "int4", "bf16"}},
       {"qat-mxfp4", {"bf16", "bf16", "mxfp4", "bf16"}},
@@ -213,6 +215,52 @@ TEST(Recipes, ARotationCancelsInEveryProduct) {
   }
 }
 
+TEST(BackwardFromRounded, QuantisesWhatForwardMultiplied) {
+  Precision precision("mxfp4-mxfp6");
+  precision.recipe.backward_from_rounded = true;
+  PlannedLayer planned(precision, 72, 40);
+  const Tensor x = random_tensor({35, 72}, 1), gradient = random_tensor({35, 40}, 2, DType::bf16);
+  const auto again = [](const Matrix& m, const char* format) { return reference_cast(reference_cast(m, format).transposed(), format); };
+  const Matrix w = reference_cast(Matrix::of(planned.layer.weight.value()), "bf16"), g = Matrix::of(gradient);
+  const auto [out, at_input, at_weight] = planned.run(x, gradient);
+  const double tolerance = gemm_tolerance(DType::fp32, "mxfp4");
+  EXPECT_TRUE(close(at_input, dot_rows(reference_cast(g, "mxfp6-e3m2"), again(w, "mxfp4")).values, tolerance));
+  EXPECT_TRUE(close(at_weight, dot_rows(reference_cast(g.transposed(), "mxfp6-e3m2"), again(Matrix::of(x), "mxfp6-e3m2")).values, tolerance));
+}
+
+// Neither summed axis fills a group of 128, so only the padding lets the rotation reach the values.
+TEST(Quartet2, BackwardIsUnbiasedAroundForwardsRoundedOperands) {
+  const int draws = on_cuda() ? 4 : 400;
+  PlannedLayer planned(Precision("quartet2"), 24, 40);
+  const Tensor x = random_tensor({50, 24}, 1), gradient = random_tensor({50, 40}, 2, DType::bf16);
+  const auto rounded = [](const Matrix& m) { return reference_cast(m, "nvfp4", {"four-over-six"}).transposed(); };
+  const std::array expected{dot_rows(Matrix::of(gradient), rounded(reference_cast(Matrix::of(planned.layer.weight.value()), "bf16"))).values,
+                            dot_rows(Matrix::of(gradient).transposed(), rounded(Matrix::of(x))).values};
+  std::array means{Doubles(expected[0].size()), Doubles(expected[1].size())};
+  for (int step = 0; step < draws; ++step) {
+    const std::array results = planned.run(x, gradient, {.random = {.step = step}});
+    for (const int part : {0, 1}) {
+      for (size_t i = 0; const double value : doubles(results[part + 1])) means[part][i++] += value / draws;
+    }
+  }
+  for (const int part : {0, 1}) EXPECT_LT(distance(means[part], expected[part]), 0.16 / std::sqrt(draws)) << part;
+}
+
+TEST(DelayedScales, FollowTheirHistoryMarginAndRule) {
+  using Rule = DelayedScaling::Rule;
+  // The sizes fall, so the history's length decides which of them is the largest.
+  for (const auto& [scaling, expected] : {std::pair(DelayedScaling{}, 8.0F), {{.history = 2}, 4.0F}, {{.history = 2, .margin = 3}, 32.0F}, {{.rule = Rule::most_recent}, 2.0F}}) {
+    Precision precision("fp8-delayed");
+    precision.delayed_scaling = scaling;
+    PlannedLayer planned(precision, 1, 1);
+    for (const float size : {8.0F, 4.0F, 2.0F}) {
+      planned.run(tensor_of({1, 1}, {size}), zeros({1, 1}, DType::bf16));
+      planned.plan.scales().commit(tensor_of({2}, {1, 1}));
+    }
+    EXPECT_EQ(planned.plan.scales().multiplier(0).item(), 448 / expected);
+  }
+}
+
 TEST(DelayedScales, ComeFromEarlierStepsAndStayFrozenUntilTheCommit) {
   PlannedLayer planned(Precision("fp8-delayed"), 40, 24);
   const auto tensors = [](float size) {
@@ -230,8 +278,7 @@ TEST(DelayedScales, ComeFromEarlierStepsAndStayFrozenUntilTheCommit) {
   planned.plan.scales().commit(no_loss_scale);
   expect_three_gemms(planned, large.first, large.second, maxima_of(usual));
   expect_three_gemms(planned, small.first, small.second, maxima_of(usual));
-  for (int64_t step = 0; step < ScaleTable::kHistorySteps; ++step)
-    planned.plan.scales().commit(no_loss_scale);
+  for (int64_t step = 0; step < DelayedScaling().history; ++step) planned.plan.scales().commit(no_loss_scale);
   expect_three_gemms(planned, small.first, small.second, maxima_of(large));
   planned.plan.scales().commit(no_loss_scale);
   expect_three_gemms(planned, usual.first, usual.second, maxima_of(small));

@@ -1,11 +1,11 @@
-// Tests the precision options beyond one layer's rounding: per-layer and per-step overrides, master weights,
-// and `GridPull`.
+// Tests the precision options beyond one layer's rounding: per-layer and per-step overrides, the tail and master weights. It also tests the z-loss.
 #include <cmath>
 
 #include "autograd/ops.h"
 #include "autograd/precision_plan.h"
 #include "tests/support/layouts.h"
 #include "tests/support/reference_formats.h"
+#include "kernels/elementwise.h"
 
 namespace mantissa::test {
 namespace {
@@ -80,62 +80,43 @@ TEST(Masters, WithoutThemSmallUpdatesAreLost) {
   EXPECT_EQ(weight_after(false), 1);  // the update is lost: BF16's spacing below 1 is 0.004
 }
 
-// A layer with no gradient and no weight decay, so that only `GridPull` can move its weights.
-struct Pulled {
-  explicit Pulled(int64_t inputs, const Layout& layout = {})
-      : layer(nullptr, "layer", inputs, 7, {.bias = false}) {
-    Precision precision("mxfp4-mxfp6-plus");
-    precision.pull = {.strength = 400, .start = 0.5};
-    engine.emplace(world, layer,
-                   EngineOptions{.precision = precision,
-                                 .optimizer = {.lr = cosine(1e-3, 4, {0, 1e-3}), .weight_decay = 0},
-                                 .layout = layout});
+TEST(FallbackBlocks, KeepWholeBlocksAtTheEnd) {
+  TransformerConfig config = kTinyGpt2;
+  config.layers = 12;
+  const Transformer model(config);
+  Precision precision("mxfp4");
+  precision.fallback_blocks = 2;
+  const PrecisionPlan plan(precision, model.parameters(), device());
+  for (const Parameter* weight : model.parameters()) {
+    const std::string layer = layer_name(*weight);
+    const bool is_last = layer.starts_with("blocks.10.") || layer.starts_with("blocks.11.");
+    EXPECT_TRUE(layer.empty() || *plan.recipe_of(*weight) == Precision(is_last ? "bf16" : "mxfp4").recipe) << layer;
   }
-
-  Doubles step(float input = 0) {
-    const Tensor x = zeros({1, layer.weight.shape()[1]});
-    set(x, 0, input);
-    engine->step({x}, [&](const Batch& batch) { return mean(layer(batch.inputs)); });
-    return weights_of(layer);
-  }
-
-  Doubles moved(const Doubles& weights, double share) const {
-    const Matrix matrix{7, layer.weight.shape()[1], weights};
-    Doubles grid = reference_cast(reference_cast(matrix, "bf16"), "mxfp4", {"nearest"}).values;
-    for (size_t i = 0; i < grid.size(); ++i) grid[i] = weights[i] + share * (grid[i] - weights[i]);
-    return grid;
-  }
-
-  World world;
-  Linear layer;
-  std::optional<Engine> engine;
-};
-
-TEST(GridPull, SetsInLateAndSparesASkippedStep) {
-  Pulled run(45);
-  const Doubles start = weights_of(run.layer);
-  run.step();
-  EXPECT_EQ(run.step(), start);
-  const Doubles third = run.step();
-  EXPECT_TRUE(close(third, run.moved(start, 0.1), 1e-6));
-  EXPECT_EQ(run.step(INFINITY), third);
-  EXPECT_TRUE(close(run.step(), run.moved(third, 0.4), 1e-6));
 }
 
-TEST(RanksInLayouts, PullAllButTheBlocksThatTwoRanksShare) {
-  for (const int64_t inputs : {32, 45, 200}) {
-    Pulled run(inputs, {.shard = Shard::full});
-    const Doubles start = weights_of(run.layer);
-    for (int step = 0; step < 2; ++step) run.step();
-    const Doubles found = run.step();
-    const Doubles expected = run.moved(start, 0.1);
-    int spared = 0;
-    for (size_t i = 0; i < found.size(); ++i) {
-      if (std::abs(found[i] - expected[i]) < 1e-7) continue;
-      EXPECT_EQ(found[i], start[i]) << inputs << " " << i;
-      ++spared;
+// The gradient of cross-entropy with z·L² is softmax × (1 + 2zL) − onehot, where L is the log-sum-exp.
+TEST(ZLoss, ChangesTheGradientAndNotTheLoss) {
+  constexpr int64_t kClasses = 24;
+  constexpr double kZ = 0.05;
+  for (const auto& [preset, tolerance] : {std::pair("fp32", 1e-5), {"bf16", 1e-2}}) {
+    for (const bool fused : {false, true}) {
+      struct Head : Module {
+        Parameter weight{this, "weight", {kClasses, 1}, copy_of(kernels::converted(random_tensor({kClasses}, 1, DType::bf16, 2), DType::fp32).to(Device::cpu))};
+      } head;
+      const World world;
+      Engine engine(world, head, {.precision = Precision(preset), .z_loss = kZ});
+      Doubles expected = weights_of(head);
+      const StepReport report = engine.step({tensor_of({1, 1}, {1}), ids_of({1}, {3})}, [&](const Batch& batch) {
+        const Logits logits{batch.inputs, &head.weight};
+        return fused ? cross_entropy(logits, batch.targets) : cross_entropy(Var(logits), batch.targets);
+      });
+      double total = 0;
+      for (const double logit : expected) total += std::exp(logit);
+      EXPECT_NEAR(report.loss(), std::log(total) - expected[3], 1e-5);
+      for (double& value : expected) value = std::exp(value) / total * (1 + 2 * kZ * std::log(total));
+      expected[3] -= 1;
+      EXPECT_TRUE(close(head.weight.gradient(), expected, tolerance)) << preset << " " << fused;
     }
-    EXPECT_LE(spared, inputs == 32 ? 0 : 32 * (run.world.size() - 1));
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "core/checksum.h"
+#include "core/named_table.h"
 
 namespace mantissa {
 namespace {
@@ -27,13 +28,16 @@ std::string spelling_of(const OperandSpec& operand) {
                      static_cast<int>(operand.rounding));
 }
 
+std::string spelling_of(const GemmSpec& gemm) {
+  std::string text = fmt::format(" {}*{}", spelling_of(gemm.left), spelling_of(gemm.right));
+  if (gemm.rotation.size > 1) text += fmt::format("@{}{}", gemm.rotation.size, gemm.rotation.fresh_signs);
+  return gemm.fast_accumulation ? text + " fast" : text;
+}
+
 std::string spelling_of(const Recipe& recipe) {
   std::string text;
-  for (const GemmSpec& gemm : recipe.gemms()) {
-    text += fmt::format(" {}*{}", spelling_of(gemm.left), spelling_of(gemm.right));
-    if (gemm.rotation.size > 1) text += fmt::format("@{}{}", gemm.rotation.size, gemm.rotation.fresh_signs);
-    if (gemm.fast_accumulation) text += " fast";
-  }
+  for (const GemmSpec& gemm : recipe.gemms()) text += spelling_of(gemm);
+  if (recipe.backward_from_rounded) text += " from rounded";
   return recipe.straight_through ? text + " straight through" : text;
 }
 
@@ -44,6 +48,18 @@ RunSettings precision_settings(const Precision& precision) {
   if (!precision.masters) recipe += " no masters";
   if (precision.pull.strength > 0)
     recipe += fmt::format(" pull {} {}", precision.pull.strength, precision.pull.start);
+  if (precision.pull.strength > 0 && precision.pull.power != GridPull().power)
+    recipe += fmt::format(" power {}", precision.pull.power);
+  if (const auto [threshold, start, period, window] = precision.osci_reset; threshold > 0)
+    recipe += fmt::format(" reset {} {} {} {}", threshold, start, period, window);
+  if (const DelayedScaling& scaling = precision.delayed_scaling; scaling != DelayedScaling())
+    recipe +=
+        fmt::format(" delayed {} {} {}", scaling.history, scaling.margin, static_cast<int>(scaling.rule));
+  if (precision.attention.rounds()) {
+    recipe += fmt::format(" attention {}", precision.attention.smooth_keys);
+    for (const GemmSpec& product : precision.attention.products()) recipe += spelling_of(product);
+  }
+  if (precision.fallback_blocks > 0) recipe += fmt::format(" tail blocks {}", precision.fallback_blocks);
   if (precision.qat_start > 1) recipe += fmt::format(" qat from {}", precision.qat_start);
   if (precision.fallback_tail > 0) recipe += fmt::format(" tail {}", precision.fallback_tail);
   if (precision.logits != DType::fp32) recipe += fmt::format(" logits {}", precision.logits);
@@ -70,8 +86,8 @@ void store_scales(const ScaleTable& table, Manifest& manifest) {
     Manifest::DelayedScale& scale = *manifest.add_scales();
     scale.set_name(table.names()[entry]);
     scale.set_multiplier(multipliers[entry]);
-    const auto first = history.begin() + static_cast<int64_t>(entry) * ScaleTable::kHistorySteps;
-    scale.mutable_history()->Add(first, first + ScaleTable::kHistorySteps);
+    const auto first = history.begin() + static_cast<int64_t>(entry) * table.history().columns();
+    scale.mutable_history()->Add(first, first + table.history().columns());
   }
   manifest.set_scale_commits(table.commits());
 }
@@ -82,7 +98,7 @@ void restore_scales(ScaleTable& table, const Manifest& manifest) {
   std::vector<float> history;
   std::vector<float> multipliers;
   for (const std::string& name : table.names()) {
-    require(stored.contains(name) && stored[name]->history_size() == ScaleTable::kHistorySteps,
+    require(stored.contains(name) && stored[name]->history_size() == table.history().columns(),
             "the checkpoint lacks the scale of {}", name);
     history.insert(history.end(), stored[name]->history().begin(), stored[name]->history().end());
     multipliers.push_back(stored[name]->multiplier());
@@ -100,6 +116,10 @@ RunSettings with_engine_settings(RunSettings settings, const EngineOptions& opti
   };
   for (const auto& setting : precision_settings(options.precision)) settings.push_back(setting);
   add("--seed", options.seed);
+  add("--optimizer", lower_case(options.optimizer.rule));
+  add("--optimizer-state", options.optimizer.state == OptimizerState::lean ? "lean" : "fp32");
+  add("--muon-momentum", options.optimizer.muon_momentum);
+  add("--z-loss", options.z_loss);
   add("--beta1", options.optimizer.beta1);
   add("--beta2", options.optimizer.beta2);
   add("AdamW's epsilon", options.optimizer.epsilon);
@@ -121,7 +141,17 @@ RunSettings settings_of(const Manifest& manifest) {
   RunSettings settings;
   for (const Manifest::Setting& setting : manifest.settings())
     settings.emplace_back(setting.name(), setting.value());
-  return settings;
+  return with_implied_settings(std::move(settings));
+}
+
+RunSettings with_implied_settings(RunSettings stored) {
+  const RunSettings implied{
+      {"--optimizer", "adamw"}, {"--optimizer-state", "fp32"}, {"--schedule", "cosine"}, {"--z-loss", "0"}};
+  for (const auto& setting : implied) {
+    if (std::ranges::count(stored, setting.first, &RunSettings::value_type::first) == 0)
+      stored.push_back(setting);
+  }
+  return stored;
 }
 
 std::vector<std::string> changed_settings(const RunSettings& before, const RunSettings& now) {

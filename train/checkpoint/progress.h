@@ -11,6 +11,8 @@ namespace mantissa {
 
 // Appends to `settings` the engine's own settings that affect a run's result.
 RunSettings with_engine_settings(RunSettings settings, const EngineOptions& options);
+// Adds the settings that the first release did not record, with the only values that it knew.
+RunSettings with_implied_settings(RunSettings stored);
 RunSettings settings_of(const Manifest& manifest);
 // Describes each setting that is in both lists and differs.
 std::vector<std::string> changed_settings(const RunSettings& before, const RunSettings& now);

@@ -21,17 +21,17 @@ constexpr int64_t kChunkElements = int64_t{1} << 18;
 constexpr int64_t kElementBytes = sizeof(float);
 
 // This rank's elements of a parameter's master weights, and then of each of its state arrays.
-std::vector<Tensor> arrays_of(Trainer& trainer, const FlatUnit& unit, const FlatUnit::Segment& segment) {
+std::vector<FlatArray> arrays_of(Trainer& trainer, const FlatUnit& unit, const FlatUnit::Segment& segment) {
   std::vector arrays{unit.masters_of(segment)};
-  for (const auto& [name, values] : trainer.optimizer().state_of(*segment.parameter))
-    arrays.push_back(values);
+  for (const StateArray& state : trainer.state_of(*segment.parameter)) arrays.push_back(state.array);
   return arrays;
 }
 
-std::vector<std::string> state_names(Trainer& trainer, const Parameter& parameter) {
-  std::vector<std::string> names;
-  for (const auto& [name, values] : trainer.optimizer().state_of(parameter)) names.push_back(name);
-  return names;
+// Calls `use` with the array's values in order, at most `chunk` at a time, so that lean state never exists
+// whole.
+void for_chunks(const FlatArray& array, int64_t chunk, FunctionRef<void(const Tensor&)> use) {
+  for (int64_t first = 0; first < array.elements(); first += chunk)
+    use(array.slice(first, std::min(chunk, array.elements() - first)).values());
 }
 
 std::map<std::string, int> parameter_indices(const Manifest& manifest) {
@@ -44,8 +44,8 @@ std::map<std::string, int> parameter_indices(const Manifest& manifest) {
 FlatUnit::Overlap share_to_write(const Mesh& mesh, const FlatUnit& unit, const FlatUnit::Segment& segment) {
   const auto [copy, copies] = mesh.copy_of(placement_of(unit));
   const FlatUnit::Overlap held = unit.overlap(segment);
-  const int64_t each =
-      std::max<int64_t>(ceil_div(held.count, copies), 4096);  // many tiny pieces would swell the manifest
+  const int64_t each = std::max<int64_t>(round_up(ceil_div(held.count, copies), kernels::LeanArray::kGroup),
+                                         4096);  // many tiny pieces would swell the manifest
   const int64_t first = std::min(each * copy, held.count);
   return {held.in_segment + first, held.in_slice + first, std::min(each, held.count - first)};
 }
@@ -99,7 +99,7 @@ void describe_parameters(Trainer& trainer, Manifest& manifest) {
       Manifest::Parameter& stored = *manifest.add_parameters();
       stored.set_name(segment.parameter->name());
       stored.mutable_shape()->Add(segment.parameter->shape().begin(), segment.parameter->shape().end());
-      for (const std::string& name : state_names(trainer, *segment.parameter)) stored.add_state(name);
+      for (const StateArray& state : trainer.state_of(*segment.parameter)) stored.add_state(state.name);
     }
   }
 }
@@ -115,10 +115,16 @@ void require_same_parameters(Trainer& trainer, const Manifest& manifest,
       const Shape shape(std::span(stored.shape().data(), stored.shape().size()));
       require(shape == own.shape(), "{} is of another model: its {} has the shape {}, not {}", checkpoint,
               own.name(), shape, own.shape());
-      const std::vector<std::string> state(stored.state().begin(), stored.state().end());
-      const std::vector<std::string> wanted = state_names(trainer, own);
-      require(state == wanted, "{} is of another update rule: its {} has the state {}, not {}", checkpoint,
-              own.name(), state, wanted);
+      // OsciReset's arrays may come and go with the precision.
+      std::vector<std::string> state, wanted;
+      std::ranges::copy_if(stored.state(), std::back_inserter(state), [](const std::string& name) {
+        return std::ranges::count(GridSettling::kStateNames, name) == 0;
+      });
+      for (const StateArray& array : trainer.optimizer().state_of(own)) wanted.push_back(array.name);
+      require(state == wanted,
+              "{} is of another `optimizer`: its {} has the state {}, not {}. To change the optimiser, start "
+              "a new run with that checkpoint as `init`",
+              checkpoint, own.name(), state, wanted);
     }
   }
   if (!unmatched.empty())
@@ -142,7 +148,7 @@ RankShare::RankShare(Trainer& trainer, const Manifest& manifest) {
       piece.set_first(share.in_segment);
       piece.set_count(share.count);
       const int64_t first = share.in_segment - shards.units[unit].overlap(segment).in_segment;
-      for (const Tensor& array : arrays_of(trainer, shards.units[unit], segment))
+      for (const FlatArray& array : arrays_of(trainer, shards.units[unit], segment))
         arrays_.push_back(array.slice(first, share.count));
     }
   }
@@ -150,25 +156,25 @@ RankShare::RankShare(Trainer& trainer, const Manifest& manifest) {
 
 int64_t RankShare::bytes() const {
   int64_t total = std::ssize(copy_);
-  for (const Tensor& array : arrays_) total += array.bytes();
+  for (const FlatArray& array : arrays_) total += array.elements() * kElementBytes;
   return total;
 }
 
 void RankShare::copy_to(char* room) {
   // A GPU's values pass through a staging buffer of this size.
-  constexpr int64_t kStagedBytes = int64_t{64} << 20;
+  constexpr int64_t kStagedElements = int64_t{1} << 24;
   copy_ = {room, static_cast<size_t>(bytes())};
-  for (const Tensor& array : std::exchange(arrays_, {})) {
-    for (int64_t first = 0, count = 0; first < array.bytes(); first += count, room += count) {
-      count = std::min(kStagedBytes, array.bytes() - first);
-      const Download staged = array.device() == Device::cpu
-                                  ? Download()
-                                  : runtime_of(array.device()).download(array.data() + first, count);
-      const std::byte* from = staged ? staged() : array.data() + first;
-      cpu::parallel_ranges(count, 1 << 18, [&](int64_t begin, int64_t end) {
+  for (const FlatArray& array : std::exchange(arrays_, {})) {
+    const bool on_cpu = array.device() == Device::cpu;
+    for_chunks(array, on_cpu && array.is_lean() ? kChunkElements : kStagedElements, [&](const Tensor& chunk) {
+      const Download staged =
+          on_cpu ? Download() : runtime_of(chunk.device()).download(chunk.data(), chunk.bytes());
+      const std::byte* from = staged ? staged() : chunk.data();
+      cpu::parallel_ranges(chunk.bytes(), 1 << 18, [&](int64_t begin, int64_t end) {
         std::memcpy(room + begin, from + begin, end - begin);
       });
-    }
+      room += chunk.bytes();
+    });
   }
 }
 
@@ -181,12 +187,11 @@ Manifest::RankFile RankShare::write(const std::filesystem::path& path) const {
   };
   for (size_t first = 0; first < copy_.size(); first += kChunkElements * kElementBytes)
     append(copy_.substr(first, kChunkElements * kElementBytes));
-  for (const Tensor& array : arrays_) {
-    for (int64_t first = 0; first < array.elements(); first += kChunkElements) {
-      const Tensor chunk =
-          array.slice(first, std::min(kChunkElements, array.elements() - first)).to(Device::cpu);
-      append({chunk.data<char>(), static_cast<size_t>(chunk.bytes())});
-    }
+  for (const FlatArray& array : arrays_) {
+    for_chunks(array, kChunkElements, [&](const Tensor& chunk) {
+      const Tensor on_host = chunk.to(Device::cpu);
+      append({on_host.data<char>(), static_cast<size_t>(on_host.bytes())});
+    });
   }
   file.finish();
   Manifest::RankFile written = description_;
@@ -226,9 +231,15 @@ void load_rank_files(Trainer& trainer, const Manifest& manifest, const std::file
   shards.weights.settle();
   for (const FlatUnit& unit : shards.units) {
     for (const FlatUnit::Segment& segment : unit.segments) {
-      for (int64_t array = 0; const Tensor& slice : arrays_of(trainer, unit, segment)) {
-        unit.fill(slice, segment,
-                  StoredArray{checkpoint, pieces[indices.at(segment.parameter->name())], array++}, {});
+      const int index = indices.at(segment.parameter->name());
+      // The arrays that both have come first, and in the same order.
+      for (int array = 0; const FlatArray& own : arrays_of(trainer, unit, segment)) {
+        own.change([&](const Tensor& values) {
+          array <= manifest.parameters(index).state_size()
+              ? unit.fill(values, segment, StoredArray{checkpoint, pieces[index], array}, {})
+              : values.zero();
+        });
+        ++array;
       }
     }
   }

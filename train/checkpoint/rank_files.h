@@ -1,7 +1,8 @@
 #pragma once
 
 // The master weights and moments in a checkpoint. They are stored by their positions in the unsharded
-// parameters, so that any layout can read what any other wrote.
+// parameters, so that any layout can read what any other wrote. Lean state is stored decoded, which loses
+// nothing.
 
 #include "train/checkpoint/manifest.h"
 #include "train/trainer.h"
@@ -27,7 +28,7 @@ class RankShare {
 
  private:
   Manifest::RankFile description_;
-  std::vector<Tensor> arrays_;
+  std::vector<FlatArray> arrays_;
   std::string_view copy_;
 };
 
