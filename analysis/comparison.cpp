@@ -4,16 +4,12 @@
 
 #include "core/check.h"
 #include "core/function_ref.h"
-#include "core/json.h"
-#include "core/text.h"
 
 namespace mantissa::analysis {
 namespace {
 
-constexpr int kResultsVersion = 1;
-
 Estimate paired_gap(const Contender& baseline, const Contender& contender,
-                    FunctionRef<double(const RunRecord&)> loss_of) {
+                    FunctionRef<double(const RunRecord&)> loss_of, double confidence) {
   std::vector<double> gaps;
   for (size_t seed = 0; seed < baseline.runs.size(); ++seed) {
     const double base = loss_of(baseline.runs[seed]);
@@ -22,14 +18,27 @@ Estimate paired_gap(const Contender& baseline, const Contender& contender,
     gaps.push_back(gap_percent(own, base));
     if (!std::isfinite(gaps.back())) return {};
   }
-  return estimate_mean(gaps);
+  return estimate_mean(gaps, confidence);
 }
 
-std::string cell(double number, std::string_view format) {
-  return std::isnan(number) ? "-" : fmt::format(fmt::runtime(format), number);
+constexpr auto kValLoss = [](const RunRecord& run) { return run.val_loss; };
+
+// One seed's losses, or their means: the contender's, and the baseline's at half, once and twice the steps.
+using Losses = std::array<double, 4>;
+
+// The loss is taken to be linear in the logarithm of the tokens, between each two lengths.
+double doublings_of_tokens(const Losses& losses) {
+  const auto [own, half, once, twice] = losses;
+  if (!(half > once && once > twice)) return NAN;
+  return (own - once) / (own > once ? half - once : once - twice);
 }
 
 }  // namespace
+
+std::string Contender::name_with(std::string precision, const RunSettings& values) {
+  for (const auto& [setting, value] : values) precision += fmt::format(", {}={}", setting, value);
+  return precision;
+}
 
 double Contender::mean_of(double RunRecord::*figure) const {
   std::vector<double> values;
@@ -69,19 +78,32 @@ double mean_loss(const RunRecord& run, size_t first, size_t end) {
   return count > 0 ? total / count : NAN;
 }
 
+const Contender& Comparison::baseline_of(const Contender& contender) const {
+  return *std::ranges::find(contenders, contender.cell, &Contender::cell);
+}
+
+std::vector<size_t> Comparison::compared() const {
+  std::vector<size_t> indices;
+  for (size_t index = 0; index < contenders.size(); ++index) {
+    if (!is_baseline(contenders[index])) indices.push_back(index);
+  }
+  return indices;
+}
+
 Estimate Comparison::gap(const Contender& contender) const {
-  return paired_gap(contenders[0], contender, [](const RunRecord& run) { return run.val_loss; });
+  return paired_gap(baseline_of(contender), contender, kValLoss, confidence);
 }
 
 Estimate Comparison::gap_over(const Contender& contender, size_t first, size_t end) const {
-  return paired_gap(contenders[0], contender,
-                    [&](const RunRecord& run) { return mean_loss(run, first, end); });
+  return paired_gap(
+      baseline_of(contender), contender, [&](const RunRecord& run) { return mean_loss(run, first, end); },
+      confidence);
 }
 
 std::optional<Verdict> Comparison::verdict(const Contender& contender) const {
-  if (!within || &contender == contenders.data()) return {};
+  if (!within || is_baseline(contender)) return {};
   for (size_t seed = 0; seed < seeds(); ++seed) {
-    if (!contender.runs[seed].divergence.empty() && !std::isnan(contenders[0].runs[seed].val_loss))
+    if (!contender.runs[seed].divergence.empty() && !std::isnan(baseline_of(contender).runs[seed].val_loss))
       return Verdict::outside;
   }
   const std::optional<Interval> interval = gap(contender).interval;
@@ -97,91 +119,95 @@ std::set<std::string> Comparison::metric_names() const {
   return names;
 }
 
-std::vector<std::vector<std::string>> Comparison::table() const {
-  std::vector<std::vector<std::string>> rows{{"precision", "val loss", "gap", "95% interval", "ms/step"}};
-  const std::set<std::string> metrics = metric_names();
-  for (const std::string& metric : metrics) rows[0].push_back(metric);
-  if (within) rows[0].push_back(fmt::format("within {}%?", *within));
-  for (const Contender& contender : contenders) {
-    const auto [mean, interval] = gap(contender);
-    const bool is_baseline = &contender == contenders.data();
-    const int64_t diverged = contender.divergences();
-    rows.push_back(
-        {contender.name,
-         diverged > 0 ? fmt::format("{} of {} diverged", diverged, seeds())
-                      : cell(contender.mean_of(&RunRecord::val_loss), "{:.4f}"),
-         is_baseline ? "baseline" : cell(mean, "{:+.2f}%"),
-         is_baseline || !interval ? "-" : fmt::format("{:+.2f}% to {:+.2f}%", interval->low, interval->high),
-         cell(contender.mean_of(&RunRecord::median_step_ms), "{:.1f}")});
-    const std::map<std::string, double> own = contender.mean_metrics();
-    for (const std::string& metric : metrics)
-      rows.back().push_back(cell(own.contains(metric) ? own.at(metric) : NAN, "{:.4g}"));
-    const std::optional<Verdict> judged = verdict(contender);
-    if (within) rows.back().emplace_back(judged ? name_of(*judged) : "-");
-  }
-  return rows;
+Estimate Comparison::gap_to_first_cell(const Contender& contender) const {
+  const Contender& first = *std::ranges::find(contenders, contender.precision, &Contender::precision);
+  return &first == &contender ? Estimate() : paired_gap(first, contender, kValLoss, confidence);
 }
 
-std::vector<std::string> Comparison::notes() const {
-  std::vector<std::string> lines;
-  for (const Contender& contender : contenders) {
-    for (size_t seed = 0; seed < seeds(); ++seed) {
-      const RunRecord& run = contender.runs[seed];
-      const std::string name = contenders.size() * seeds() == 1
-                                   ? "The run"
-                                   : fmt::format("{}, seed {},", contender.name, seed + 1);
-      if (!run.divergence.empty()) lines.push_back(fmt::format("{} diverged: {}", name, run.divergence));
-      if (contenders.size() > 1 && std::ranges::any_of(run.history.phases, [](const Phase& phase) {
-            return phase.skipped_samples > 0;
-          }))
-        lines.push_back(fmt::format(
-            "{} left out batches, so it is not paired with the other runs on the same data.", name));
-      if (run.damaged_lines > 0)
-        lines.push_back(fmt::format("{} has {} in {}, which the report leaves out.", name,
-                                    counted(run.damaged_lines, "damaged line"), kMetricsFile));
-      if (!run.has_ended)
-        lines.push_back(
-            fmt::format("{} is unfinished, after {}.", name, counted(std::ssize(run.steps), "step")));
-    }
+Estimate Comparison::token_multiplier(const Contender& contender) const {
+  const Contender& baseline = baseline_of(contender);
+  if (baseline.shorter.empty() || baseline.longer.empty() || is_baseline(contender) ||
+      std::isnan(gap(contender).mean))
+    return {};
+  std::vector<Losses> by_seed;
+  Losses sums{};
+  for (size_t seed = 0; seed < seeds(); ++seed) {
+    const Losses losses{contender.runs[seed].val_loss, baseline.shorter[seed].val_loss,
+                        baseline.runs[seed].val_loss, baseline.longer[seed].val_loss};
+    if (std::ranges::any_of(losses, [](double loss) { return std::isnan(loss); })) continue;
+    by_seed.push_back(losses);
+    std::ranges::transform(sums, losses, sums.begin(), std::plus());
   }
-  if (contenders.size() == 1) return lines;
-  if (contenders[0].divergences() > 0)
-    lines.emplace_back("Seeds on which the baseline diverged are left out of the gaps.");
-  if (std::ssize(contenders[0].runs) - contenders[0].divergences() == 1)
-    lines.emplace_back(
-        message("One seed gives no interval, so a gap cannot be told from noise; use `seeds` 3 or more."));
-  return lines;
+  // Sums serve as well as means, since only ratios of differences count.
+  const double doublings = doublings_of_tokens(sums), count = static_cast<double>(by_seed.size());
+  if (!(std::abs(doublings) <= 1)) return {};
+  std::vector<double> pseudovalues;
+  for (Losses others : by_seed) {
+    std::ranges::transform(sums, others, others.begin(), std::minus());
+    pseudovalues.push_back(count * doublings - (count - 1) * doublings_of_tokens(others));
+  }
+  const auto [mean, interval] = estimate_mean(pseudovalues, confidence);
+  const double margin = interval ? interval->high - mean : NAN;
+  if (!(std::abs(doublings) + margin <= 1)) return {std::exp2(doublings)};
+  return {std::exp2(doublings), Interval{std::exp2(doublings - margin), std::exp2(doublings + margin)}};
 }
 
-std::string Comparison::json(int indent) const {
-  Json results = Json::array();
+std::optional<Comparison> Comparison::at_best_rates() const {
+  const auto is_rate = [](const auto& setting) { return setting.first == "lr"; };
+  if (std::ranges::none_of(contenders[0].values, is_rate)) return {};
+  const auto loss_of = [](const Contender& contender) {
+    const double loss = contender.mean_of(&RunRecord::val_loss);
+    return contender.divergences() > 0 || std::isnan(loss) ? INFINITY : loss;
+  };
+  Comparison best{{}, within, first_seed, {}, confidence};
+  std::vector<RunSettings> cells;
   for (const Contender& contender : contenders) {
-    const auto [mean, interval] = gap(contender);
-    const std::optional<Verdict> judged = verdict(contender);
-    Json result{{"precision", contender.name},
-                {"val_losses", Json::array()},
-                {"diverged", Json::array()},
-                {"gap_percent", mean},
-                {"interval_percent", interval ? Json{interval->low, interval->high} : Json()},
-                {"verdict", judged ? Json(name_of(*judged)) : Json()},
-                {"median_step_ms", contender.mean_of(&RunRecord::median_step_ms)},
-                {"tokens_per_s", contender.mean_of(&RunRecord::tokens_per_s)},
-                {"peak_bytes_per_rank", contender.mean_of(&RunRecord::peak_bytes)}};
-    for (int seed = 1; const RunRecord& run : contender.runs) {
-      result["val_losses"].push_back(run.val_loss);
-      if (!run.divergence.empty()) result["diverged"].push_back({{"seed", seed}, {"reason", run.divergence}});
-      ++seed;
-    }
-    if (const auto metrics = contender.mean_metrics(); !metrics.empty()) result["metrics"] = metrics;
-    results.push_back(result);
+    RunSettings others = contender.values;
+    std::erase_if(others, is_rate);
+    const auto cell = static_cast<size_t>(std::ranges::find(cells, others) - cells.begin());
+    if (cell == cells.size()) cells.push_back(others);
+    const auto known = std::ranges::find_if(best.contenders, [&](const Contender& other) {
+      return other.cell == cell && other.precision == contender.precision;
+    });
+    if (known != best.contenders.end() && loss_of(*known) <= loss_of(contender)) continue;
+    (known != best.contenders.end() ? * known = contender : best.contenders.emplace_back(contender)).cell =
+        cell;
   }
-  return to_text({{"version", kResultsVersion},
-                  {"baseline", contenders[0].name},
-                  {"seeds", seeds()},
-                  {"within_percent", within ? Json(*within) : Json()},
-                  {"results", results}},
-                 indent) +
-         "\n";
+  return best;
+}
+
+bool Comparison::is_narrow() const {
+  const auto is_wide = [&](const Contender& contender) {
+    // With a single precision, the gaps between the cells are what the comparison is for.
+    const auto [mean, interval] = compared().empty() ? gap_to_first_cell(contender) : gap(contender);
+    return !std::isnan(mean) && (!interval || interval->high - mean > until_interval.value_or(0));
+  };
+  return std::ranges::none_of(contenders, is_wide);
+}
+
+void Comparison::keep_seeds(size_t count) {
+  for (Contender& contender : contenders) {
+    for (std::vector<RunRecord>* runs : {&contender.runs, &contender.shorter, &contender.longer})
+      runs->resize(std::min(runs->size(), count));
+  }
+}
+
+bool Comparison::stop_where_narrow() {
+  // The rule reads only each run's outcome, so it grows a copy without the logs.
+  Comparison so_far{{}, within, first_seed, until_interval, confidence};
+  for (const Contender& contender : contenders)
+    so_far.contenders.push_back({.precision = contender.precision, .cell = contender.cell});
+  for (size_t seed = 0; until_interval && seed < seeds(); ++seed) {
+    for (size_t index = 0; index < contenders.size(); ++index) {
+      const RunRecord& run = contenders[index].runs[seed];
+      if (!run.has_ended) return false;
+      so_far.contenders[index].runs.emplace_back().val_loss = run.val_loss;
+    }
+    if (seed + 1 < kLeastValuesToStop || !so_far.is_narrow()) continue;
+    keep_seeds(seed + 1);
+    return true;
+  }
+  return false;
 }
 
 }  // namespace mantissa::analysis

@@ -19,26 +19,26 @@ double central_mass(double angle, size_t freedom) {
   return odd ? (angle + std::sin(angle) * series) * 2 / std::numbers::pi : std::sin(angle) * series;
 }
 
-double critical_t(size_t freedom) {
+double critical_t(size_t freedom, double confidence) {
   double low = 0;
   double high = std::numbers::pi / 2;
   for (int halving = 0; halving < 50; ++halving) {
     const double middle = (low + high) / 2;
-    (central_mass(middle, freedom) < 0.95 ? low : high) = middle;
+    (central_mass(middle, freedom) < confidence ? low : high) = middle;
   }
   return std::sqrt(freedom) * std::tan(low);
 }
 
 }  // namespace
 
-Estimate estimate_mean(std::span<const double> values) {
+Estimate estimate_mean(std::span<const double> values, double confidence) {
   if (values.empty()) return {};
   const auto count = static_cast<double>(values.size());
   const double mean = std::accumulate(values.begin(), values.end(), 0.0) / count;
   if (values.size() == 1) return {mean};
   double squares = 0;
   for (const double value : values) squares += (value - mean) * (value - mean);
-  const double margin = critical_t(values.size() - 1) * std::sqrt(squares / (count - 1) / count);
+  const double margin = critical_t(values.size() - 1, confidence) * std::sqrt(squares / (count - 1) / count);
   return {mean, Interval{mean - margin, mean + margin}};
 }
 

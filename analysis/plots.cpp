@@ -159,28 +159,31 @@ std::string plot_layers(const RunRecord& run, double LayerSample::*figure, const
 }
 
 std::string plot_gaps(const Comparison& comparison) {
-  const Contender& baseline = comparison.contenders[0];
-  const auto rows = std::span(comparison.contenders).subspan(1);
+  const std::vector<size_t> rows = comparison.compared();
   Axis names{"", -0.6, static_cast<double>(rows.size()) - 0.4};
   std::vector<double> extent{0, comparison.within.value_or(0)};
   std::vector<Point> seeds;
   std::vector<Point> means;
   std::vector<std::vector<Point>> intervals;
-  for (auto row = rows.rbegin(); row != rows.rend(); ++row) {
+  for (auto index = rows.rbegin(); index != rows.rend(); ++index) {
+    const Contender& row = comparison.contenders[*index];
+    const Contender& baseline = comparison.baseline_of(row);
     const auto height = static_cast<double>(names.names.size());
-    const auto [mean, interval] = comparison.gap(*row);
-    names.names.push_back(row->name);
+    const auto [mean, interval] = comparison.gap(row);
+    names.names.push_back(row.name());
     means.push_back({mean, height});
     for (size_t seed = 0; seed < comparison.seeds(); ++seed) {
-      seeds.push_back({gap_percent(row->runs[seed].val_loss, baseline.runs[seed].val_loss), height - 0.25});
+      seeds.push_back({gap_percent(row.runs[seed].val_loss, baseline.runs[seed].val_loss), height - 0.25});
       extent.push_back(seeds.back().x);
     }
     if (!interval) continue;
     intervals.push_back({{interval->low, height}, {interval->high, height}});
     extent.insert(extent.end(), {interval->low, interval->high});
   }
-  Chart chart(kWidth, 56 + 24 * static_cast<int>(rows.size()),
-              Axis::around("validation loss over that of " + baseline.name + ", %", extent), names);
+  Chart chart(
+      kWidth, 56 + 24 * static_cast<int>(rows.size()),
+      Axis::around("validation loss over that of " + comparison.contenders[0].precision + ", %", extent),
+      names);
   chart.rule_at_x(0, kZero);
   if (comparison.within) chart.rule_at_x(*comparison.within, kBound);
   chart.dots(seeds, {"#999"}, 2);
@@ -232,7 +235,9 @@ std::vector<std::string> plot_gaps_over_time(const Comparison& comparison) {
   const size_t steps = longest_run(comparison);
   std::vector<Curves> all;
   std::vector<double> extent{0};
-  for (const Contender& contender : std::span(comparison.contenders).subspan(1)) {
+  const std::vector<size_t> compared = comparison.compared();
+  for (const size_t index : compared) {
+    const Contender& contender = comparison.contenders[index];
     Curves& curves = all.emplace_back();
     for (const Window& window : windows_of(steps, 40)) {
       const auto [mean, interval] = comparison.gap_over(contender, window.first, window.end);
@@ -246,13 +251,13 @@ std::vector<std::string> plot_gaps_over_time(const Comparison& comparison) {
   }
   std::vector<std::string> plots;
   for (const Curves& curves : all) {
-    const size_t index = plots.size() + 1;
+    const size_t index = compared[plots.size()];
     Chart chart(all.size() == 1 ? kWidth : kWidth / (all.size() < 5 ? 2 : 3), 190, step_axis(steps),
                 Axis::around_most("gap, %", extent));
     chart.rule_at_y(0, kZero);
     chart.band(curves.low, curves.high, Pen::number(index));
     chart.line(curves.mean, {Pen::number(index).colour});
-    plots.push_back(chart.svg("The gap of " + comparison.contenders[index].name + " over time"));
+    plots.push_back(chart.svg("The gap of " + comparison.contenders[index].name() + " over time"));
   }
   return plots;
 }

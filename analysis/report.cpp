@@ -54,7 +54,7 @@ std::string html_of(const Table& rows) {
 std::string legend_of(const Comparison& comparison, const std::map<std::string, Pen>& marks = {}) {
   std::string html = "<div class=legend>";
   for (size_t index = 0; const Contender& contender : comparison.contenders)
-    html += fmt::format("<span>{} {}</span>", Pen::number(index++).sample(), name_in_text(contender.name));
+    html += fmt::format("<span>{} {}</span>", Pen::number(index++).sample(), name_in_text(contender.name()));
   for (const auto& [name, pen] : marks) html += fmt::format("<span>{} {}</span>", pen.sample(), name);
   return html + "</div>\n";
 }
@@ -62,17 +62,18 @@ std::string legend_of(const Comparison& comparison, const std::map<std::string, 
 Table cost_table(const Comparison& comparison) {
   Table rows{
       {"precision", "ms/step", "tokens/s", "speed over baseline", "peak memory per rank", "skipped steps"}};
-  const double baseline_ms = comparison.contenders[0].mean_of(&RunRecord::median_step_ms);
+
   for (const Contender& contender : comparison.contenders) {
     int64_t skipped = 0;
     for (const RunRecord& run : contender.runs)
       skipped += std::ranges::count(run.steps, true, &RunRecord::Step::skipped);
+    const double baseline_ms = comparison.baseline_of(contender).mean_of(&RunRecord::median_step_ms);
     const double ms = contender.mean_of(&RunRecord::median_step_ms);
     if (std::isnan(ms)) {
-      rows.push_back({contender.name, "-", "-", "-", "-", with_commas(skipped)});
+      rows.push_back({contender.name(), "-", "-", "-", "-", with_commas(skipped)});
       continue;
     }
-    rows.push_back({contender.name, fmt::format("{:.1f}", ms),
+    rows.push_back({contender.name(), fmt::format("{:.1f}", ms),
                     with_commas(std::llround(contender.mean_of(&RunRecord::tokens_per_s))),
                     std::isnan(baseline_ms) ? "-" : fmt::format("{:.2f}×", baseline_ms / ms),
                     describe_bytes(contender.mean_of(&RunRecord::peak_bytes)), with_commas(skipped)});
@@ -90,7 +91,7 @@ class Page {
 
   std::string write(const Setup& setup) {
     const std::string title =
-        (compares_ ? "Convergence beside " : "A run in ") + escaped(comparison_.contenders[0].name);
+        (compares_ ? "Convergence beside " : "A run in ") + escaped(comparison_.contenders[0].precision);
     html_ = fmt::format("{}<title>{}</title>\n<h1>{}</h1>\n<dl>", kHead, title, title);
     for (const auto& [label, text] : setup)
       html_ += fmt::format("<dt>{}<dd>{}\n", escaped(label), escaped(text));
@@ -133,6 +134,11 @@ class Page {
                          "is the mean of the paired "
                          "differences, in percent of the baseline's loss, with Student's interval.",
                          counted(std::ssize(comparison_.contenders[0].runs), "seed")));
+      if (const std::optional<Comparison> best = comparison_.at_best_rates())
+        figure(html_of(best->table()),
+               "The same, with each precision at the rate of its own lowest mean loss.");
+    }
+    if (!comparison_.compared().empty()) {
       figure(plot_gaps(comparison_),
              std::string("The gaps and their 95% intervals. Grey dots are single seeds") +
                  (comparison_.within ? ", and the dashed line is the bound." : "."));
@@ -143,9 +149,9 @@ class Page {
   void events() {
     std::string list;
     for (const Contender& contender : comparison_.contenders) {
-      for (int seed = 1; const RunRecord& run : contender.runs) {
+      for (int64_t seed = comparison_.first_seed; const RunRecord& run : contender.runs) {
         const std::string prefix = compares_ || contender.runs.size() > 1
-                                       ? fmt::format("{}, seed {}: ", name_in_text(contender.name), seed)
+                                       ? fmt::format("{}, seed {}: ", name_in_text(contender.name()), seed)
                                        : "";
         std::multimap<double, std::string> by_step;
         for (const Spike& spike : run.history.spikes) {
@@ -193,17 +199,18 @@ class Page {
         if (const std::string plot = plot_layers(contender.runs[0], member, label); !plot.empty())
           panels += "<div>" + plot + "</div>";
       }
-      figure(panels + "</div>", "What the monitor saw in " + name_in_text(contender.name) +
-                                    (comparison_.seeds() > 1 ? ", seed 1" : "") +
-                                    ". Each line is a layer, and the three that reach highest are named.");
+      figure(panels + "</div>",
+             "What the monitor saw in " + name_in_text(contender.name()) +
+                 (comparison_.seeds() > 1 ? fmt::format(", seed {}", comparison_.first_seed) : "") +
+                 ". Each line is a layer, and the three that reach highest are named.");
     }
   }
 
   void recipes() {
     std::string list;
     for (const Contender& contender : comparison_.contenders) {
-      if (!contender.recipe.empty())
-        list += fmt::format("<p class=note><b>{}.</b> {}</p>\n", name_in_text(contender.name),
+      if (!contender.recipe.empty() && contender.cell == 0)
+        list += fmt::format("<p class=note><b>{}.</b> {}</p>\n", name_in_text(contender.precision),
                             escaped(fmt::to_string(fmt::join(contender.recipe, " "))));
     }
     if (list.empty()) return;
@@ -223,8 +230,10 @@ class Page {
            "The largest gradient norm in each window of steps, before clipping.");
     if (!compares_) return;
     std::string panels = "<div class=panels>";
-    for (size_t index = 1; const std::string& plot : plot_gaps_over_time(comparison_))
-      panels += "<div>" + name_in_text(comparison_.contenders[index++].name) + plot + "</div>";
+    const std::vector<size_t> compared = comparison_.compared();
+    if (compared.empty()) return;
+    for (size_t index = 0; const std::string& plot : plot_gaps_over_time(comparison_))
+      panels += "<div>" + name_in_text(comparison_.contenders[compared[index++]].name()) + plot + "</div>";
     figure(panels + "</div>",
            std::string("The gap in training loss, on the same batches") +
                (comparison_.seeds() > 1 ? ", with the 95% interval of each window." : "."));
@@ -253,9 +262,9 @@ class Page {
     std::string traceless;
     for (const Contender& contender : comparison_.contenders) {
       if (const std::string map = rounding_map(contender); !map.empty()) {
-        figure(map, "Rounding in " + name_in_text(contender.name) + ".");
+        figure(map, "Rounding in " + name_in_text(contender.name()) + ".");
       } else {
-        traceless += (traceless.empty() ? "" : ", ") + name_in_text(contender.name);
+        traceless += (traceless.empty() ? "" : ", ") + name_in_text(contender.name());
       }
     }
     if (!traceless.empty())

@@ -50,11 +50,14 @@ std::string Comparison::csv() const {
       "ms,tokens_per_s,peak_bytes_per_rank,verdict";
   const std::set<std::string> metrics = metric_names();
   for (const std::string& metric : metrics) text += "," + csv_text(metric);
+  for (const auto& [setting, value] : contenders[0].values) text += "," + csv_text(setting);
+  const bool has_lengths = !contenders[0].shorter.empty();
+  if (has_lengths) text += ",token_multiplier";
   for (const Contender& contender : contenders) {
     const auto [mean, interval] = gap(contender);
     const std::optional<Verdict> judged = verdict(contender);
     text += fmt::format(
-        "\n{},{},{},{},{},{},{},{},{},{},{}", csv_text(contender.name),
+        "\n{},{},{},{},{},{},{},{},{},{},{}", csv_text(contender.precision),
         csv_number(contender.mean_of(&RunRecord::val_loss)), csv_number(mean),
         csv_number(interval ? interval->low : NAN), csv_number(interval ? interval->high : NAN),
         std::ranges::count_if(contender.runs, [](const RunRecord& run) { return !std::isnan(run.val_loss); }),
@@ -64,6 +67,8 @@ std::string Comparison::csv() const {
     const std::map<std::string, double> own = contender.mean_metrics();
     for (const std::string& metric : metrics)
       text += "," + csv_number(own.contains(metric) ? own.at(metric) : NAN);
+    for (const auto& [setting, value] : contender.values) text += "," + csv_text(value);
+    if (has_lengths) text += "," + csv_number(token_multiplier(contender).mean);
   }
   return text + "\n";
 }

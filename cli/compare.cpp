@@ -1,6 +1,7 @@
 #include "workflows/compare.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "analysis/report.h"
 #include "cli/run_display.h"
@@ -8,8 +9,10 @@
 #include "core/check.h"
 #include "workflows/data_settings.h"
 #include "workflows/idle_settings.h"
+#include "workflows/job_board.h"
 #include "workflows/precision_choice.h"
 #include "workflows/report.h"
+#include "workflows/run.h"
 #include "workflows/text_task.h"
 
 namespace mantissa::cli {
@@ -24,16 +27,27 @@ struct Arguments {
   bool unneeded = false;
 };
 
+constexpr int64_t kSeedsUntilInterval = 64;
+
 class CompareDisplay final : public RunDisplay {
  public:
-  CompareDisplay(Status& status, const RunPlan& plan, std::function<void()> introduce)
-      : RunDisplay(status, plan.run.steps, plan.windows.batch * plan.windows.context),
-        introduce_(std::move(introduce)) {}
+  // With runs side by side, their progress lines would overwrite each other, so it shows none.
+  CompareDisplay(Status& status, bool shows_progress, std::function<void()> introduce)
+      : RunDisplay(status, 0, 0), shows_progress_(shows_progress), introduce_(std::move(introduce)) {}
+
+  void expect(const RunPlan& plan) {
+    steps_ = plan.run.steps;
+    tokens_per_step_ = plan.windows.batch * plan.windows.context;
+  }
 
   void on_comparison_start() override { introduce_(); }
-  void on_run_start(const std::string& precision, int64_t seed, int64_t number, int64_t runs) override {
-    label_ = fmt::format("run {}/{}  {}, seed {}  ", number, runs, precision, seed);
+  void on_run_start(const std::string& name, int64_t seed, int64_t number, int64_t runs) override {
+    label_ = fmt::format("run {}/{}  {}, seed {}  ", number, runs, name, seed);
     runs_to_come_ = runs - number;
+    if (!shows_progress_) status_.say(label_ + "started");
+  }
+  void on_step(const StepReport& report) override {
+    if (shows_progress_) RunDisplay::on_step(report);
   }
   void on_run_end(const RunSummary& summary) override {
     status_.say(fmt::format("{}validation loss {:.4f}", label_, summary.val_loss));
@@ -43,6 +57,7 @@ class CompareDisplay final : public RunDisplay {
   }
 
  private:
+  bool shows_progress_;
   std::function<void()> introduce_;
 };
 
@@ -50,6 +65,11 @@ TrainConfig config_of_run(TrainConfig config, const std::string& precision, uint
   config.clear_precisions();
   config.clear_seeds();
   config.clear_within();
+  config.clear_vary();
+  config.clear_until_interval();
+  config.clear_jobs();
+  config.clear_first_seed();
+  config.clear_token_cost();
   config.set_precision(precision);
   config.set_seed(seed);
   config.set_report(true);
@@ -71,37 +91,124 @@ void print(const CompareResults& results, bool json, Status& status) {
   if (worst != Verdict::within) throw ExitStatus{worst == Verdict::outside ? 2 : 3};
 }
 
-void compare(const Arguments& arguments, TrainConfig config, const World& world, bool& has_started) {
+// Makes the variants of a config. Those that read the same files in the same way share what they have opened.
+class Variants : NonCopyable {
+ public:
+  Variants(const World& world, Device device, Status& status, CompareDisplay& display)
+      : world_(world), device_(device), status_(status), display_(display) {}
+
+  // Returns the baseline's task.
+  std::unique_ptr<TextTask> add(const RunSettings& values, TrainConfig config,
+                                Length length = Length::usual) try {
+    const std::vector<Precision> precisions = precisions_listed(config);
+    const TrainConfig of_baseline = config_of_run(config, precisions[0].name, 1);
+    const TextInputs& inputs =
+        inputs_.try_emplace(what_is_opened(config), of_baseline, world_, device_, status_.feedback())
+            .first->second;
+    auto task = std::make_unique<TextTask>(of_baseline, inputs, world_, device_);
+    config.clear_epochs();
+    config.set_steps(task->plan().run.steps);
+    const auto make_task = [this, config, &inputs](const RunOptions& run) {
+      auto made = std::make_unique<TextTask>(
+          config_of_run(config, run.engine.precision.name, run.engine.seed), inputs, world_, device_);
+      display_.expect(made->plan());
+      return made;
+    };
+    all.push_back({values, task->plan().run, make_task, precisions, length});
+    if (config.token_cost() && length == Length::usual) {
+      const int64_t steps = config.steps();
+      require(steps >= 2 && steps <= INT64_MAX / 2,
+              "`token_cost` halves and doubles the steps, and cannot with {}", steps);
+      config.set_steps(steps / 2);
+      add(values, config, Length::half);
+      config.set_steps(2 * steps);
+      add(values, config, Length::twice);
+    }
+    return task;
+  } catch (const Error& error) {
+    if (values.empty() || length != Length::usual) throw;
+    fail("with --vary{}: {}", analysis::Contender::name_with("", values).substr(1), error.what());
+  }
+
+  std::vector<Variant> all;
+
+ private:
+  static std::string what_is_opened(const TrainConfig& config) {
+    TrainConfig kept = config;
+    for (int index = 0; index < TrainConfig::descriptor()->field_count(); ++index) {
+      const auto* field = TrainConfig::descriptor()->field(index);
+      if (!TextInputs::depends_on(field->name(), config))
+        TrainConfig::GetReflection()->ClearField(&kept, field);
+    }
+    return kept.SerializeAsString();
+  }
+
+  const World& world_;
+  Device device_;
+  Status& status_;
+  CompareDisplay& display_;
+  std::map<std::string, TextInputs> inputs_;
+};
+
+CompareOptions options_of(const TrainConfig& config) {
   CompareOptions options{precisions_listed(config)};
+  if (config.has_until_interval()) {
+    options.until_interval = config.until_interval();
+    options.seeds = kSeedsUntilInterval;
+  }
+  if (config.has_seeds()) options.seeds = config.seeds();
+  if (config.has_first_seed()) options.first_seed = config.first_seed();
+  if (config.has_within()) options.within = config.within();
+  if (config.has_jobs()) options.jobs = config.jobs();
+  options.settings = {{"--eval-tokens", std::to_string(config.eval_tokens())}};
+  return options;
+}
+
+void compare(const Arguments& arguments, TrainConfig config, const World& world, bool& has_started) {
+  CompareOptions options = options_of(config);
+  const std::vector<Combination> combinations = combinations_of(config);
   set_timeout(config.timeout());
   const Device device = choose_hardware(world, config);
-  Status status(world);
-  const TrainConfig first_config = config_of_run(config, options.precisions[0].name, 1);
-  const TextInputs inputs(first_config, world, device, status.feedback());
-  const TextTask first(first_config, inputs, world, device);
-  config.clear_epochs();
-  config.set_steps(first.plan().run.steps);
-  if (config.has_seeds()) options.seeds = config.seeds();
-  if (config.has_within()) options.within = config.within();
-  options.run = first.plan().run;
-  options.settings = {{"--eval-tokens", std::to_string(config.eval_tokens())}};
-  options.config = config_to_repeat(config);
-
-  CompareDisplay display(status, first.plan(), [&] {
+  const World own(world, JobBoard::checked(options.jobs, world, device), device);
+  Status status(world), status_of_job(own);
+  std::unique_ptr<TextTask> first;
+  std::vector<std::string> idle;
+  CompareDisplay display(status_of_job, options.jobs == 1, [&] {
     has_started = true;
-    status.say("model      " + first.describe_model());
-    status.say("data       " + first.describe_data());
+    status.say("model      " + first->describe_model());
+    status.say("data       " + first->describe_data());
     status.say_hardware(device, config.device());
-    status.notes(first.notes_on_data());
-    status.note_idle(config.seed() != 1, "--seed", "the seeds are 1 to --seeds");
+    if (options.jobs > 1)
+      status.say(fmt::format("jobs       {} side by side, each on {}", options.jobs,
+                             describe_hardware(own, device)));
+    status.notes(first->notes_on_data());
+    status.note_idle(config.seed() != 1, "--seed", "the seeds start at --first-seed");
     status.note_idle(arguments.flags.has_precision(), "--precision", "the runs take those of --precisions");
-    status.notes(notes_on_idle_settings(config, first.plan(), options.precisions));
+    status.note_idle(
+        options.until_interval && std::cmp_less_equal(options.seeds, analysis::kLeastValuesToStop),
+        "--until-interval",
+        "stopping before 8 seeds would make the intervals too narrow, and --seeds allows no more");
+    status.notes(idle);
   });
-  const auto make_task = [&](const RunOptions& run) {
-    return std::make_unique<TextTask>(config_of_run(config, run.engine.precision.name, run.engine.seed),
-                                      inputs, world, device);
-  };
-  const CompareResults results = compare(world, make_task, options, display);
+  Variants variants(own, device, status, display);
+  for (const auto& [values, varied] : combinations) {
+    std::unique_ptr<TextTask> task = variants.add(values, varied);
+    // A flag is idle only if it is in every combination.
+    const std::vector<std::string> notes =
+        notes_on_idle_settings(task->resolved_config(), task->plan(), precisions_listed(varied));
+    std::erase_if(idle, [&](const std::string& note) { return std::ranges::count(notes, note) == 0; });
+    if (first) continue;
+    first = std::move(task);
+    idle = notes;
+  }
+  options.variants = variants.all;
+  options.run = first->plan().run;
+  if (config.vary().empty()) {
+    config.clear_epochs();
+    config.set_steps(options.run.steps);
+  }
+  options.config = config_to_repeat(config);
+  const CompareResults results = compare(world, options.variants[0].make_task, options, display);
   if (world.is_first()) print(results, arguments.json, status);
 }
 
@@ -117,7 +224,8 @@ void compare(const Arguments& arguments, const World& world) {
 Command compare_command() {
   const auto arguments = std::make_shared<Arguments>();
   std::vector<Flag> flags;
-  for (const char* field : {"precisions", "seeds", "within"})
+  for (const char* field :
+       {"precisions", "seeds", "first_seed", "until_interval", "within", "vary", "token_cost", "jobs"})
     flags.push_back(config_flag(field, arguments->flags));
   std::ranges::move(train_flags(arguments->flags), std::back_inserter(flags));
   flags.push_back(

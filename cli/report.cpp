@@ -23,7 +23,7 @@ void report(const Arguments& arguments, const World& world) {
   const analysis::Comparison comparison = write_report(folder, arguments.baseline);
   Status status(world);
   status.note_idle(!compares && !arguments.baseline.empty(), "--baseline", "that folder holds a single run");
-  if (compares && !arguments.json) print_table(comparison.table());
+  if (compares && !arguments.json) fmt::print("{}", comparison.text());
   status.notes(comparison.notes());
   if (!arguments.json) return fmt::print("report saved in {}\n", page);
   Json json = compares ? Json::parse(comparison.json(-1)) : Json::object();

@@ -23,9 +23,9 @@ class RunDisplay : public CompareObserver {
   Status& status_;
   std::string label_;  // names the run, in a comparison
   int64_t runs_to_come_ = 0;
+  int64_t steps_, tokens_per_step_;
 
  private:
-  int64_t steps_, tokens_per_step_;
   int64_t steps_seen_ = 0;
   Clock::time_point start_;
 };

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <thread>
 
+#include "core/check.h"
 #include "core/files.h"
 #include "core/host_limits.h"
 #include "core/note.h"
@@ -64,7 +65,20 @@ int World::rank() const { return communicator_->rank(); }
 int World::size() const { return communicator_->size(); }
 
 Device World::choose_device(std::optional<Device> wanted) const {
-  return mantissa::choose_device(*communicator_, wanted);
+  if (!device_) return mantissa::choose_device(*communicator_, wanted);
+  require(wanted != Device::cuda || device_ == Device::cuda, "this share of the ranks works on the CPU");
+  return wanted.value_or(*device_);
+}
+
+World::World(const World& whole, int parts, Device device) : idle_cores_(whole.idle_cores_), device_(device) {
+  require(parts >= 1 && (whole.size() == 1 || whole.size() % parts == 0),
+          "`jobs` must be 1 or more and divide the {} ranks, unlike {}", whole.size(), parts);
+  if (parts == 1) {
+    communicator_ = whole.communicator_;
+  } else {
+    communicator_ =
+        whole.size() == 1 ? lone_rank() : whole.communicator_->split(whole.rank() / (whole.size() / parts));
+  }
 }
 
 World::World() : communicator_(join_job()) {

@@ -18,6 +18,10 @@ class Communicator;
 class World : NonCopyable {
  public:
   World();
+  // One of `parts` equal, consecutive shares of the ranks, which works on `device` as a job of its own. All
+  // ranks must construct theirs together, after they have chosen that device. A single rank's share is
+  // itself.
+  World(const World& whole, int parts, Device device);
 
   int rank() const;
   int size() const;
@@ -37,6 +41,7 @@ class World : NonCopyable {
 
   std::shared_ptr<const Communicator> communicator_;
   int idle_cores_ = 0;
+  std::optional<Device> device_;  // of a share, whose ranks would otherwise count their GPUs from 0 again
 };
 
 // Sets how long a rank waits for other ranks or, under a launcher, for its GPU. The default is 600 s. After

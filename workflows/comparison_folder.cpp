@@ -8,34 +8,57 @@
 
 #include "analysis/report.h"
 #include "core/check.h"
+#include "core/checksum.h"
 #include "core/json.h"
+#include "train/checkpoint/progress.h"
 #include "workflows/run_folder.h"
 
 namespace mantissa {
 namespace {
 
 constexpr const char* kSettingsFile = "settings.json";
-constexpr int kSettingsVersion = 1;
+// Version 2 adds varied values, lengths, the first seed and the rule for stopping.
+constexpr int kSettingsVersion = 2;
 
-// Percent-encodes the name, dots included, so that it cannot be a path or clash with the comparison's files.
-std::string folder_of(const std::string& precision) {
+// Percent-encodes all but letters, digits and `kept`, so that the text cannot be a path.
+std::string encoded(const std::string& text, std::string_view kept) {
   std::string name;
-  for (const unsigned char letter : precision)
-    name += std::isalnum(letter) != 0 || letter == '-' || letter == '_' ? std::string(1, letter)
-                                                                        : fmt::format("%{:02X}", letter);
+  for (const unsigned char letter : text) {
+    name += std::isalnum(letter) != 0 || kept.find(static_cast<char>(letter)) != std::string::npos
+                ? std::string(1, letter)
+                : fmt::format("%{:02X}", letter);
+  }
   return name;
+}
+
+// A precision's dots are encoded too, so that it cannot clash with the comparison's files. A long value, such
+// as a path, is cut to its end and its checksum.
+std::string folder_of(const ComparisonSettings::Entry& entry) {
+  constexpr size_t kLongestValue = 60;
+  std::string path;
+  for (const auto& [setting, value] : entry.values) {
+    const std::string text = value.size() <= kLongestValue ? value
+                                                           : fmt::format("{:016x}-{}", Checksum::of(value),
+                                                                         value.substr(value.size() - 40));
+    path += fmt::format("{}={}/", encoded(setting, "-_"), encoded(text, "-_.+"));
+  }
+  return path + encoded(entry.name, "-_") +
+         std::array{"", "/half-steps", "/twice-steps"}[static_cast<size_t>(entry.length)];
 }
 
 Json to_json(const ComparisonSettings& settings) {
   Json json{{"version", kSettingsVersion},
             {"seeds", settings.seeds},
             {"machines", Json::array()},
-            {"baseline", folder_of(settings.precisions[0].name)}};
+            {"baseline", encoded(settings.precisions[0].name, "-_")},
+            {"first_seed", settings.first_seed}};
+  if (settings.until_interval) json["until_interval"] = *settings.until_interval;
   json["setup"] = settings.setup;
   if (settings.within) json["within"] = *settings.within;
-  for (const auto& [precision, own, recipe] : settings.precisions) {
-    json["order"].push_back({{"name", precision}, {"recipe", recipe}});
-    for (const auto& [name, value] : own) json["precisions"][folder_of(precision)][name] = value;
+  for (const ComparisonSettings::Entry& entry : settings.precisions) {
+    json["order"].push_back(
+        {{"name", entry.name}, {"recipe", entry.recipe}, {"values", entry.values}, {"length", entry.length}});
+    for (const auto& [name, value] : entry.settings) json["precisions"][folder_of(entry)][name] = value;
   }
   // Round-trip through text to match what is read back later, since a layer pattern may not be valid UTF-8.
   return Json::parse(to_text(json));
@@ -49,16 +72,23 @@ std::set<std::string> differences(const Json& earlier, const Json& asked) {
                                           before.is_string() ? before.get<std::string>() : before.dump(),
                                           now.is_string() ? now.get<std::string>() : now.dump()));
   };
-  if (earlier.at("seeds") > asked["seeds"]) add("", "--seeds", earlier["seeds"], asked["seeds"]);
+  if (earlier.value("first_seed", 1) != asked["first_seed"])
+    add("", "--first-seed", earlier.value("first_seed", 1), asked["first_seed"]);
+  // With a rule for stopping, the seeds were only a limit.
+  if (earlier.at("seeds") > asked["seeds"] && !earlier.contains("until_interval"))
+    add("", "--seeds", earlier["seeds"], asked["seeds"]);
   if (earlier.at("baseline") != asked["baseline"])
     add("", "the first of --precisions", earlier["baseline"], asked["baseline"]);
   for (const auto& [precision, settings] : earlier.at("precisions").items()) {
     if (!asked["precisions"].contains(precision)) {
-      found.insert(message("`precisions` had {}", precision));
+      found.insert(precision.find('/') == std::string::npos
+                       ? message("`precisions` had {}", precision)
+                       : message("`vary` or `token_cost` gave it {}", precision));
       continue;
     }
     const Json& now = asked["precisions"][precision];
-    for (const auto& [name, value] : settings.items()) {
+    const auto stored = settings.get<std::map<std::string, std::string>>();
+    for (const auto& [name, value] : with_implied_settings({stored.begin(), stored.end()})) {
       if (now.contains(name) && now[name] != value)
         add(name.starts_with("the recipe") ? fmt::format("for {}, ", precision) : "", name, value, now[name]);
     }
@@ -81,7 +111,7 @@ const std::filesystem::path& checked(const std::filesystem::path& path, const Co
       analysis::kMetricsFile, kConfigFile, analysis::kReportFile, analysis::kHistoryFile, kResultsFile,
       kSettingsFile,          "gaps.svg",  "results.csv",         "results.tex"};
   for (const ComparisonSettings::Entry& precision : settings.precisions)
-    ours.push_back(folder_of(precision.name));
+    ours.push_back(*std::filesystem::path(folder_of(precision)).begin());
   for (const std::string& name : ours)
     require(!is_taken(path / name), "{} has a {} that is not of a comparison; choose another `out`", path,
             name);
@@ -101,7 +131,8 @@ ComparisonFolder::ComparisonFolder(const std::filesystem::path& path, const Comp
       const std::set<std::string> found = differences(earlier, asked);
       const std::string listed = fmt::format("{}", fmt::join(found, "; "));
       require(found.empty(),
-              "{} holds a comparison with other settings: {}. Seeds and precisions can only be added; change "
+              "{} holds a comparison with other settings: {}. Seeds, precisions and values can only be "
+              "added; change "
               "that back, or choose another `out`",
               path, listed);
     } catch (const Json::exception&) {
@@ -134,19 +165,31 @@ ComparisonSettings ComparisonFolder::read(const std::filesystem::path& path) try
   require(seeds >= 1 && seeds <= kMaxSeeds, "{} is damaged: it has {} seeds", path / kSettingsFile, seeds);
   settings.seeds = static_cast<int64_t>(seeds);
   if (stored.contains("within")) settings.within = stored["within"].get<double>();
+  if (stored.contains("until_interval")) settings.until_interval = stored["until_interval"].get<double>();
+  settings.first_seed = stored.value("first_seed", int64_t{1});
+  require(settings.first_seed >= 0 && settings.first_seed <= INT32_MAX, "{} is damaged: its first seed is {}",
+          path / kSettingsFile, settings.first_seed);
   settings.setup = stored.value("setup", analysis::Setup());
   if (const auto machines = stored.at("machines").get<std::set<std::string>>(); !machines.empty())
     settings.setup.emplace_back("Machine", fmt::to_string(fmt::join(machines, "; and for some runs ")));
-  for (const Json& entry : stored.value("order", Json::array()))
-    settings.precisions.push_back({entry.at("name"), {}, entry.at("recipe")});
+  for (const Json& entry : stored.value("order", Json::array())) {
+    const int length = entry.value("length", 0);
+    require(length == 0 || (length > 0 && length <= 2 && !settings.precisions.empty()),
+            "{} is damaged: it has a length of {}", path / kSettingsFile, length);
+    settings.precisions.push_back({entry.at("name"),
+                                   {},
+                                   entry.at("recipe"),
+                                   entry.value("values", RunSettings()),
+                                   static_cast<Length>(length)});
+  }
   return settings;
 } catch (const Json::exception&) {
   fail("{} is not that of a comparison", path / kSettingsFile);
 }
 
 std::filesystem::path ComparisonFolder::run_in(const std::filesystem::path& folder,
-                                               const std::string& precision, int64_t seed) {
-  return folder / folder_of(precision) / fmt::format("seed-{}", seed);
+                                               const ComparisonSettings::Entry& entry, int64_t seed) {
+  return folder / folder_of(entry) / fmt::format("seed-{}", seed);
 }
 
 }  // namespace mantissa

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "analysis/plots.h"
 #include "analysis/recipe_words.h"
@@ -43,6 +44,28 @@ analysis::Comparison read_run(const std::filesystem::path& folder, analysis::Set
 
 }  // namespace
 
+analysis::Comparison comparison_of(const std::filesystem::path& folder, const ComparisonSettings& settings,
+                                   const std::function<RunRecord(const std::filesystem::path&)>& read) {
+  analysis::Comparison comparison{{}, settings.within, settings.first_seed, settings.until_interval};
+  if (settings.until_interval && std::cmp_greater(settings.seeds, analysis::kLeastValuesToStop))
+    comparison.confidence = analysis::kConfidenceWhenStopping;
+  std::vector<analysis::Contender>& all = comparison.contenders;
+  for (const ComparisonSettings::Entry& entry : settings.precisions) {
+    std::vector<RunRecord> runs(settings.seeds);
+    for (int64_t seed = settings.first_seed; RunRecord & run : runs)
+      run = read(ComparisonFolder::run_in(folder, entry, seed++));
+    const auto baseline = std::ranges::find(all, entry.values, &analysis::Contender::values);
+    if (entry.length == Length::usual) {
+      const size_t next_cell = all.empty() ? 0 : all.back().cell + 1;
+      all.push_back({entry.name, std::move(runs), entry.recipe, entry.values,
+                     baseline != all.end() ? baseline->cell : next_cell});
+    } else if (baseline != all.end()) {
+      (entry.length == Length::half ? baseline->shorter : baseline->longer) = std::move(runs);
+    }
+  }
+  return comparison;
+}
+
 analysis::Comparison read_comparison(const std::filesystem::path& folder, analysis::Setup& setup) {
   ComparisonSettings settings = ComparisonFolder::read(folder);
   setup = settings.setup;
@@ -54,13 +77,17 @@ analysis::Comparison read_comparison(const std::filesystem::path& folder, analys
     const analysis::Setup basics = setup_of(config);
     setup.insert(setup.begin(), basics.begin(), basics.end());
   }
-  analysis::Comparison comparison{{}, settings.within};
-  for (const ComparisonSettings::Entry& precision : settings.precisions) {
-    analysis::Contender& contender =
-        comparison.contenders.emplace_back(analysis::Contender{precision.name, {}, precision.recipe});
-    for (int64_t seed = 1; seed <= settings.seeds; ++seed)
-      contender.runs.push_back(RunRecord::read(ComparisonFolder::run_in(folder, precision.name, seed)));
+  analysis::Comparison comparison = comparison_of(folder, settings, RunRecord::read);
+  if (!settings.until_interval || comparison.stop_where_narrow()) return comparison;
+  // The limit on the seeds may be far above those that have begun.
+  size_t begun = 1;
+  for (const analysis::Contender& contender : comparison.contenders) {
+    for (size_t seed = 0; seed < contender.runs.size(); ++seed) {
+      if (contender.runs[seed].has_ended || !contender.runs[seed].steps.empty())
+        begun = std::max(begun, seed + 1);
+    }
   }
+  comparison.keep_seeds(begun);
   return comparison;
 }
 
@@ -69,16 +96,22 @@ analysis::Comparison write_report(const std::filesystem::path& folder, const std
   const bool compares = ComparisonFolder::is_at(folder);
   analysis::Comparison comparison = compares ? read_comparison(folder, setup) : read_run(folder, setup);
   if (std::vector<analysis::Contender>& all = comparison.contenders; compares && !baseline.empty()) {
-    const auto chosen =
-        std::ranges::find(all, lower_case(baseline),
-                          [](const analysis::Contender& contender) { return lower_case(contender.name); });
-    require(chosen != all.end(), "`baseline` '{}' is not in {}, which compares {}", baseline, folder,
-            names_in(all));
-    std::rotate(all.begin(), chosen, chosen + 1);
+    const auto is_other = [&](const analysis::Contender& contender) {
+      return lower_case(contender.precision) != lower_case(baseline);
+    };
+    std::vector<std::string> names;
+    for (const analysis::Contender& contender : all) {
+      if (contender.cell == 0) names.push_back(contender.precision);
+    }
+    require(!std::ranges::all_of(all, is_other), "`baseline` '{}' is not in {}, which compares {}", baseline,
+            folder, fmt::to_string(fmt::join(names, ", ")));
+    std::ranges::stable_sort(all, {}, [&](const analysis::Contender& contender) {
+      return std::pair(contender.cell, is_other(contender));
+    });
   }
   write_file(folder / analysis::kReportFile, analysis::report_page(comparison, setup));
   if (!compares) return comparison;
-  if (comparison.contenders.size() > 1) write_file(folder / "gaps.svg", analysis::plot_gaps(comparison));
+  if (!comparison.compared().empty()) write_file(folder / "gaps.svg", analysis::plot_gaps(comparison));
   write_file(folder / "results.csv", comparison.csv());
   write_file(folder / "results.tex", comparison.tex());
   return comparison;

@@ -1,8 +1,14 @@
 #pragma once
 
 #include "analysis/comparison.h"
+#include "workflows/comparison_folder.h"
 
 namespace mantissa {
+
+// All the runs that the settings allow for, each as `read` finds it in its folder.
+analysis::Comparison comparison_of(
+    const std::filesystem::path& folder, const ComparisonSettings& settings,
+    const std::function<analysis::RunRecord(const std::filesystem::path&)>& read);
 
 // Reads the comparison in `folder`, finished or not. `setup` receives the introduction of its report.
 analysis::Comparison read_comparison(const std::filesystem::path& folder, analysis::Setup& setup);

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/function_ref.h"
+
+namespace mantissa {
+
+// Runs `work` in `count` copies of this process at once, and waits for them. SIGTERM and SIGUSR1 are passed
+// on. If one copy fails, the others get SIGTERM, and this throws the first one's error. The copies can use
+// neither MPI nor a GPU.
+void run_forked(int count, FunctionRef<void()> work);
+
+}  // namespace mantissa
