@@ -1,4 +1,4 @@
-"""The peer: eager FP32 training of the same GPT-2, with fused attention and AdamW. Prints each step's ms."""
+"""The peer: eager training of the same GPT-2, with fused attention and AdamW. Prints each step's ms."""
 
 import argparse
 import json
@@ -92,6 +92,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--wrapper", choices=["ddp", "fsdp"])
     parser.add_argument("--emulate", choices=["fp8", "mxfp8"])
+    parser.add_argument("--autocast", action="store_true", help="compute in BF16")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     text = torch.frombuffer(bytearray(args.data.read_bytes()), dtype=torch.uint8)
@@ -107,7 +108,8 @@ def main() -> None:
         optimizer.param_groups[0]["lr"] = optimizer.param_groups[1]["lr"] = 1e-3 * min(step / 100, 1)
         firsts = torch.randint(len(text) - args.context, (share, 1))
         windows = text[firsts + torch.arange(args.context + 1)].long()
-        loss = functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+        with torch.autocast("cpu", torch.bfloat16, enabled=args.autocast):
+            loss = functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
         optimizer.zero_grad()
         torch.autograd.backward(loss)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
