@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "kernels/attention.h"
 #include "kernels/cpu/gemm_route.h"
+#include "kernels/cpu/integer_gemm.h"
 #include "kernels/cpu/onednn_gemm.h"
 #include "kernels/cpu/team.h"
 #include "kernels/elementwise.h"
@@ -142,6 +143,10 @@ int main(int argc, char** argv) try {
       add_gemms(size, format, "onednn_fp32", cpu::GemmRoute::onednn_fp32);
       if (format != std::string_view("fp32") && cpu::bf16_instructions())
         add_gemms(size, format, "onednn_bf16", cpu::GemmRoute::onednn_bf16);
+    }
+    for (const char* format : {"mxfp4", "nvfp4"}) {
+      add_gemms(size, format, "own_fp32", cpu::GemmRoute::own_fp32);
+      if (cpu::has_byte_products()) add_gemms(size, format, "own_integers", cpu::GemmRoute::own_integers);
     }
     add_quantizers(size);
     add_layers(size);

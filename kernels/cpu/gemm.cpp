@@ -25,10 +25,10 @@ using kernels::GemmOptions;
 
 // The reduction axis is cut into slabs of at most this depth. Only the slabs decide the order of the sums.
 constexpr int64_t kMaxDepth = 384;
-// AVX2's patches are narrow, so a transposed left operand is reread so often that its strip must fit in L1.
-constexpr int64_t kMaxTransposedDepth = HWY_TARGET == HWY_AVX2 ? 96 : kMaxDepth;
 // How many rows of a transposed left operand are decoded at once: a multiple of `kPatchRows` and `kLanes`.
 constexpr int64_t kStripRows = 48;
+// A patch of such a strip is copied with this stride, so that it stays in L1 while it meets every panel.
+constexpr int64_t kPackedRows = 8;
 
 // Where and how the sums are written: out = sums × scale + bias + earlier.
 struct Destination {
@@ -90,8 +90,8 @@ class TileProduct {
   void compute(int64_t depth, int64_t slab, const Destination& result) {
     const bool needs_partial_sums = depth > slab && result.out.fp32() == nullptr;
     const auto [panels, strip, scales, partial_sums] =
-        scratch(width_ * slab, kStripRows * slab, RowDecoder::room(std::max(width_, kMaxDepth)),
-                needs_partial_sums ? tile_.rows * width_ : 0);
+        scratch(width_ * slab, (kStripRows + kPackedRows) * slab + kLanes,
+                RowDecoder::room(std::max(width_, kMaxDepth)), needs_partial_sums ? tile_.rows * width_ : 0);
     panels_ = panels;
     strip_ = strip;
     scales_ = scales;
@@ -163,7 +163,10 @@ class TileProduct {
       RowDecoder decoder(a_, tile_.first_row + top, height, scales_);
       decode_rows(decoder, first_, depth_, strip_, kStripRows);
       for (int64_t row = 0; row < height; row += kPatchRows) {
-        multiply_rows(strip_ + row, 1, kStripRows, std::min<int64_t>(kPatchRows, height - row),
+        float* patch = strip_ + kStripRows * depth_ + kLanes;
+        for (int64_t k = 0; k < depth_; ++k)
+          std::memcpy(patch + k * kPackedRows, strip_ + k * kStripRows + row, kPackedRows * sizeof(float));
+        multiply_rows(patch, 1, kPackedRows, std::min<int64_t>(kPatchRows, height - row),
                       to.at(top + row, 0));
       }
     }
@@ -252,7 +255,7 @@ class Gemm final : public kernels::GemmKernels {
     if (route != GemmRoute::own_fp32)
       return onednn_multiply(a, b, options, route == GemmRoute::onednn_bf16 ? DType::bf16 : DType::fp32,
                              finish);
-    multiply_in_slabs(a, b, out, options, options.transpose_a ? kMaxTransposedDepth : kMaxDepth, result);
+    multiply_in_slabs(a, b, out, options, kMaxDepth, result);
   }
 
   std::string path(const QuantSpec& a, const QuantSpec& b) const override {
