@@ -17,7 +17,7 @@ struct Hadamard {
   MANTISSA_HOST_DEVICE bool is_negated(int index) const {
     const uint32_t low = (index & 32) == 0 ? negated.a : negated.b,
                    high = (index & 32) == 0 ? negated.c : negated.d;
-    return (((index & 64) == 0 ? low : high) >> (index & 31) & 1) != 0;
+    return size > 1 && (((index & 64) == 0 ? low : high) >> (index & 31) & 1) != 0;
   }
   float norm() const { return static_cast<float>(1 / std::sqrt(size)); }
   // Throws unless the size is allowed.

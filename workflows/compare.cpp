@@ -113,6 +113,8 @@ class Study {
       run.engine.seed = options_.first_seed;
       run.report = run.resume = true;
       run.checkpoints.allow_changes = false;
+      run.out = ComparisonFolder::run_in(options_.run.out, {.name = precision.name, .values = variant.values},
+                                         options_.first_seed);
       run.validate();
       const std::unique_ptr<TrainingTask> task = make_task(run);
       PrecisionPlan(precision, task->model().parameters(), device_).describe();

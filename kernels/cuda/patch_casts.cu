@@ -37,6 +37,7 @@ std::optional<Scaling> scaling_of(const Target& target) {
   const QuantSpec& spec = target.matrix.spec;
   if (target.block_multipliers != nullptr)
     return shifts_of(target.matrix) ? std::optional(Scaling::table) : std::nullopt;
+  if (is_fitted(spec.scale_rule)) return {};
   if (spec.block_scale == BlockScale::none) return Scaling::tensor;
   if (spec.block_scale == BlockScale::e8m0 && spec.block == BlockShape{1, 32}) return Scaling::mx;
   if (spec.block_scale == BlockScale::e4m3 && spec.block == BlockShape{1, 16}) return Scaling::nvfp4;

@@ -27,22 +27,28 @@ double mean_squared_error(const Doubles& found, const Doubles& exact) {
 
 TEST_P(FittedScales, MatchTheReferenceInBothOrientations) {
   for (const std::string rule : {"four-over-six", "search"}) {
-    for (const Shape& shape : {Shape{1, 1}, Shape{7, 33}, Shape{37, 300}, Shape{2, 5000}}) {
+    for (const Shape& shape : {Shape{1, 1}, Shape{7, 33}, Shape{37, 300}, Shape{64, 128}, Shape{2, 5000}}) {
       const Tensor x = random_tensor(shape, 3);
       const Matrix expected = reference_cast(Matrix::of(x), "nvfp4", {rule});
       const kernels::QuantizeRequest down{nvfp4_with(rule).transposed()};
-      const auto [matrix, transposed] = kernels::quantize_both({kernels::transpose(x, 0, 1)}, nullptr, &down).columnwise;
-      EXPECT_TRUE(close(dequantize(quantize(x, nvfp4_with(rule))), expected.values, 1e-6)) << rule << to_string(shape);
-      EXPECT_TRUE(close(dequantize(matrix), (transposed ? expected : expected.transposed()).values, 1e-6)) << rule << to_string(shape);
+      const auto [matrix, transposed] =
+          kernels::quantize_both({kernels::transpose(x, 0, 1)}, nullptr, &down).columnwise;
+      EXPECT_TRUE(close(dequantize(quantize(x, nvfp4_with(rule))), expected.values, 1e-6))
+          << rule << to_string(shape);
+      EXPECT_TRUE(close(dequantize(matrix), (transposed ? expected : expected.transposed()).values, 1e-6))
+          << rule << to_string(shape);
     }
   }
 }
 
 // The figures are those of Quartet II's own quantisers.
 TEST_P(FittedScales, HaveThePublishedErrorsOnNormalValues) {
-  const Tensor x = random_tensor({256, 256}, 1);
-  for (const auto& [rule, error] : {std::pair("floor", 9.03e-3), {"four-over-six", 7.55e-3}, {"ms-eden", 9.30e-3}})
-    EXPECT_NEAR(mean_squared_error(doubles(dequantize(quantize(x, nvfp4_with(rule)))), doubles(x)), error, 0.02 * error) << rule;
+  const Tensor x = random_tensor({512, 512}, 1);
+  for (const auto& [rule, error] :
+       {std::pair("floor", 9.03e-3), {"four-over-six", 7.55e-3}, {"ms-eden", 9.30e-3}})
+    EXPECT_NEAR(mean_squared_error(doubles(dequantize(quantize(x, nvfp4_with(rule)))), doubles(x)), error,
+                0.02 * error)
+        << rule;
 }
 
 TEST_P(FittedScales, EdenDrawsTheSameBitsOnEveryBackend) {
@@ -54,7 +60,8 @@ TEST_P(FittedScales, EdenDrawsTheSameBitsOnEveryBackend) {
     EXPECT_FALSE(same_bits(found, dequantize(quantize(x, spec))));
     const kernels::QuantizeRequest request{spec, options};
     const auto [matrix, transposed] = kernels::quantize_both({x}, nullptr, &request).columnwise;
-    EXPECT_TRUE(same_bits(transposed ? kernels::transpose(dequantize(matrix), 0, 1) : dequantize(matrix), found));
+    EXPECT_TRUE(
+        same_bits(transposed ? kernels::transpose(dequantize(matrix), 0, 1) : dequantize(matrix), found));
   }
 }
 
@@ -66,8 +73,11 @@ TEST_P(FittedScales, EdenIsUnbiasedAfterRandomRotations) {
   Doubles mean(x.elements());
   for (int draw = 0; draw < kDraws; ++draw) {
     const auto rotation = kernels::Hadamard::drawn(128, {RandomStream::named(1, "signs", draw)});
-    const QuantizedTensor codes = quantize(kernels::hadamard(x, 1, rotation), nvfp4_with("ms-eden"), {.noise = {RandomStream::named(1, "scales", draw)}});
-    for (size_t i = 0; const double value : doubles(kernels::inverse_hadamard(dequantize(codes), 1, rotation))) mean[i++] += value / kDraws;
+    const QuantizedTensor codes = quantize(kernels::hadamard(x, 1, rotation), nvfp4_with("ms-eden"),
+                                           {.noise = {RandomStream::named(1, "scales", draw)}});
+    for (size_t i = 0;
+         const double value : doubles(kernels::inverse_hadamard(dequantize(codes), 1, rotation)))
+      mean[i++] += value / kDraws;
   }
   EXPECT_LT(mean_squared_error(mean, doubles(x)), 1.5 * 9.3e-3 / kDraws);
 }

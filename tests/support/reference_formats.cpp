@@ -197,15 +197,20 @@ namespace {
 // NVFP4 in which each block takes the best of several scales, and the first of equally good ones.
 Matrix best_of_scales(const Matrix& x, float amax, bool searches) {
   const ReferenceElement &element = ReferenceElement::named("e2m1"), &e4m3 = ReferenceElement::named("e4m3");
-  const double whole = amax / (6.0 * 256);
+  const float multiplier = 6 * 256 / amax, whole = 1 / multiplier;
   return by_blocks(x, 1, 16, [&](std::span<double> block, float largest) {
-    Doubles scales{e4m3.round(largest / (6 * whole))};
-    if (!searches) scales.push_back(e4m3.round(largest / (4 * whole)));
+    Doubles scales{e4m3.round(largest * (multiplier / 6))};
+    if (!searches) scales.push_back(e4m3.round(largest * (multiplier / 4)));
     const int64_t plain = std::ranges::find(e4m3.values(), scales[0]) - e4m3.values().begin();
     for (const int step : {-1, 1, 4, 5, 6}) {
       if (searches) scales.push_back(e4m3.values()[std::clamp<int64_t>(plain + step, 0, 126)]);
     }
-    const auto rounded = [&](double value, double scale) { return scale == 0 ? 0 : element.round(value / (scale * whole)) * scale * whole; };
+    const auto rounded = [&](double value, double scale) {
+      return scale == 0
+                 ? 0
+                 : element.round(static_cast<float>(value) * (1 / (static_cast<float>(scale) * whole))) *
+                       scale * whole;
+    };
     const double best = std::ranges::min(scales, {}, [&](double scale) {
       double error = 0;
       for (const double value : block) error += std::pow(rounded(value, scale) - value, 2);
@@ -220,8 +225,9 @@ Matrix best_of_scales(const Matrix& x, float amax, bool searches) {
 Matrix reference_cast(const Matrix& x, const std::string& format, const ReferenceOptions& options) {
   const auto amax = static_cast<float>(options.amax > 0 ? options.amax : largest_magnitude(x.values));
   if (format == "fp32") return x;
-  if (options.rule == "four-over-six" || options.rule == "search") return best_of_scales(x, amax, options.rule == "search");
-if (format == "nvfp4") return two_level(x, ReferenceElement::named("e2m1"), amax, options.height, 16);
+  if (options.rule == "four-over-six" || options.rule == "search")
+    return best_of_scales(x, amax, options.rule == "search");
+  if (format == "nvfp4") return two_level(x, ReferenceElement::named("e2m1"), amax, options.height, 16);
   if (format == "nf4-dq") return two_level(x, ReferenceElement::named("nf4"), amax, 1, 64);
   if (format == "int8-asymmetric") return reference_asymmetric(x, 8, x.columns);
   if (format == "mxfp4") return microscaled(x, ReferenceElement::named("e2m1"), options);

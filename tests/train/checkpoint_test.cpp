@@ -114,7 +114,7 @@ TEST_F(Checkpoint, AManifestIsCheckedBeyondItsChecksum) {
   };
   EXPECT_TRUE(
       refused({"newer Mantissa"}, [](Manifest& manifest, auto& /*piece*/) { manifest.set_version(3); }));
-  EXPECT_TRUE(refused({"another update rule", "momentum"}, [](Manifest& manifest, auto& /*piece*/) {
+  EXPECT_TRUE(refused({"another `optimizer`", "momentum"}, [](Manifest& manifest, auto& /*piece*/) {
     manifest.mutable_parameters(0)->set_state(0, "momentum");
   }));
   EXPECT_TRUE(refused({"no whole model"}, [](auto& /*manifest*/, auto& piece) { piece.set_first(1); }));
