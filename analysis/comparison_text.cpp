@@ -27,10 +27,7 @@ Json ends_of(const Estimate& estimate) {
   return estimate.interval ? Json{estimate.interval->low, estimate.interval->high} : Json();
 }
 
-bool has_lengths(const Comparison& comparison) {
-  return std::ranges::any_of(comparison.contenders,
-                             [](const Contender& contender) { return !contender.shorter.empty(); });
-}
+bool has_lengths(const Comparison& comparison) { return !comparison.contenders[0].shorter.empty(); }
 
 void note_runs(const Comparison& comparison, const Contender& contender, std::vector<std::string>& lines) {
   for (int64_t seed = comparison.first_seed; const RunRecord& run : contender.runs) {

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "analysis/estimates/memory.h"
 #include "analysis/report.h"
 #include "cli/run_display.h"
 #include "cli/train_config.h"
 #include "core/check.h"
+#include "core/device_runtime.h"
+#include "parallel/launcher.h"
 #include "workflows/data_settings.h"
 #include "workflows/idle_settings.h"
 #include "workflows/job_board.h"
@@ -86,8 +89,9 @@ void print(const CompareResults& results, bool json, Status& status) {
   require(std::fflush(stdout) == 0, "cannot write the results to standard output");
   status.say(fmt::format("report     {}", results.folder / analysis::kReportFile));
   Verdict worst = Verdict::within;
-  for (const analysis::Contender& contender : comparison.contenders)
-    worst = std::max(worst, comparison.verdict(contender).value_or(worst));
+  const analysis::Comparison judged = comparison.at_best_rates().value_or(comparison);
+  for (const analysis::Contender& contender : judged.contenders)
+    worst = std::max(worst, judged.verdict(contender).value_or(worst));
   if (worst != Verdict::within) throw ExitStatus{worst == Verdict::outside ? 2 : 3};
 }
 
@@ -106,6 +110,12 @@ class Variants : NonCopyable {
         inputs_.try_emplace(what_is_opened(config), of_baseline, world_, device_, status_.feedback())
             .first->second;
     auto task = std::make_unique<TextTask>(of_baseline, inputs, world_, device_);
+    if (config.jobs() > 1 && !under_launcher()) {
+      require_memory(device_,
+                     estimates::training_memory(task->plan().workload(), device_, 1).total() *
+                         static_cast<double>(config.jobs()),
+                     1, "training side by side", "lower --jobs");
+    }
     config.clear_epochs();
     config.set_steps(task->plan().run.steps);
     const auto make_task = [this, config, &inputs](const RunOptions& run) {
@@ -117,8 +127,9 @@ class Variants : NonCopyable {
     all.push_back({values, task->plan().run, make_task, precisions, length});
     if (config.token_cost() && length == Length::usual) {
       const int64_t steps = config.steps();
-      require(steps >= 2 && steps <= INT64_MAX / 2,
-              "`token_cost` halves and doubles the steps, and cannot with {}", steps);
+      require(steps / 2 > config.warmup() && steps <= INT64_MAX / 2,
+              "`token_cost` also trains for half the {} steps, which leaves no decay after a `warmup` of {}",
+              steps, config.warmup());
       config.set_steps(steps / 2);
       add(values, config, Length::half);
       config.set_steps(2 * steps);
@@ -189,17 +200,23 @@ void compare(const Arguments& arguments, TrainConfig config, const World& world,
         "--until-interval",
         "stopping before 8 seeds would make the intervals too narrow, and --seeds allows no more");
     status.notes(idle);
+    for (auto [name, value] : combinations[0].values) {
+      const std::string flag = "--" + name;
+      std::ranges::replace(name, '-', '_');
+      const auto* field = TrainConfig::descriptor()->FindFieldByName(name);
+      status.note_idle(
+          !field->is_repeated() && TrainConfig::GetReflection()->HasField(arguments.flags, field), flag,
+          "--vary gives its values");
+    }
   });
   Variants variants(own, device, status, display);
   for (const auto& [values, varied] : combinations) {
     std::unique_ptr<TextTask> task = variants.add(values, varied);
-    // A flag is idle only if it is in every combination.
-    const std::vector<std::string> notes =
-        notes_on_idle_settings(task->resolved_config(), task->plan(), precisions_listed(varied));
-    std::erase_if(idle, [&](const std::string& note) { return std::ranges::count(notes, note) == 0; });
-    if (first) continue;
-    first = std::move(task);
-    idle = notes;
+    std::ranges::copy_if(
+        notes_on_idle_settings(task->resolved_config(), task->plan(), precisions_listed(varied)),
+        std::back_inserter(idle),
+        [&](const std::string& note) { return std::ranges::count(idle, note) == 0; });
+    if (!first) first = std::move(task);
   }
   options.variants = variants.all;
   options.run = first->plan().run;

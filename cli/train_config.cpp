@@ -235,7 +235,10 @@ std::vector<Combination> combinations_of(const TrainConfig& config) {
     for (const Combination& earlier : std::exchange(all, {})) {
       for (const std::string& item : items) {
         TrainConfig given;
-        set_field(given, field, "--vary " + name, item);
+        // A name from one of our own lists means the same in any letter case.
+        const bool is_ours = !std::string_view(row.value_name).starts_with("PAT") &&
+                             row.value_name != std::string_view("DIR") && name != "text-field";
+        set_field(given, field, "--vary " + name, is_ours ? lower_case(item) : item);
         Combination next{earlier.values, overridden(earlier.config, given)};
         next.values.emplace_back(name, field.is_repeated() ? item : text_of(given, field));
         require(std::ranges::count(all, next.values, &Combination::values) == 0,

@@ -15,7 +15,8 @@ constexpr auto kScaleRules = std::to_array<Named<ScaleRule>>({{"floor", ScaleRul
                                                               {"nearest", ScaleRule::nearest},
                                                               {"four-over-six", ScaleRule::four_over_six},
                                                               {"search", ScaleRule::search},
-                                                              {"ms-eden", ScaleRule::ms_eden}});
+                                                              {"ms-eden", ScaleRule::ms_eden},
+                                                              {"plain", ScaleRule::floor}});
 
 void validate_element(const ElementFormat& element) {
   if (!element.packed()) {
@@ -110,7 +111,8 @@ void QuantSpec::validate() const {
   require(
       !is_fitted(scale_rule) || (block_scale == BlockScale::e4m3 && element == format_named("e2m1").element &&
                                  (block == BlockShape{1, 16} || block == BlockShape{16, 1})),
-      "the scale rule {} is for NVFP4 in blocks of 16 along one axis; MX formats take floor, ceil or nearest",
+      "the scale rule {} is for NVFP4 in blocks of 16, and not for MX formats or 16x16 tiles; set the "
+      "operand's format to nvfp4, or its block to 16",
       name_of(scale_rule));
   require(reach == 1 ||
               (reach > 0 && reach < 1 && block_scale == BlockScale::fp32 && zero_point == ZeroPoint::none),

@@ -13,7 +13,7 @@ Launch<LeanKernels> launch_on(const char* name, const LeanArray& array, const Te
   array.form == LeanArray::Form::weights
       ? require_tensor(name, array.coarse, array.coarse.dtype() == DType::fp16 ? DType::fp16 : DType::bf16,
                        count)
-      : require_tensor(name, array.coarse, DType::bf16, count / LeanArray::kGroup);
+      : require_tensor(name, array.coarse, DType::fp32, count / LeanArray::kGroup);
   return launch<LeanKernels>(name, values, array.codes, array.coarse);
 }
 

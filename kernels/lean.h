@@ -11,10 +11,11 @@
 namespace mantissa::kernels {
 
 struct LeanArray {
-  static constexpr int kGroup = 32;
+  static constexpr int kGroup = 64;
 
   // `weights` are their 16-bit rounding, in `coarse`, and the next 8 bits. For the other two, `coarse` holds
-  // a BF16 scale for each group: a `moment` is companded, and a `square` is stored as its root.
+  // each group's largest value: a `moment` is companded, and a `square` is stored as its root. That scale is
+  // FP32, because in BF16 a slow decay, such as a β₂ of 0.999, would always round back to where it was.
   enum class Form : uint8_t { weights, moment, square };
 
   Form form = Form::moment;

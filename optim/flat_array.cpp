@@ -13,6 +13,10 @@ Tensor flat_zeros(int64_t length, DType dtype, Device device) {
   return buffer;
 }
 
+Tensor masked_like(const Tensor& masters, const Tensor& values) {
+  return kernels::unary_backward(kernels::Unary::relu, kernels::unary(kernels::Unary::abs, masters), values);
+}
+
 FlatArray FlatArray::lean_weights(const Tensor& rounded) {
   FlatArray array;
   array.elements_ = rounded.elements();
@@ -24,7 +28,7 @@ FlatArray FlatArray::lean_moments(Form form, int64_t elements, Device device) {
   FlatArray array;
   array.elements_ = elements;
   array.lean_ = {form, Tensor::zeros({elements}, DType::u8, device),
-                 Tensor::zeros({elements / kGroup}, DType::bf16, device)};
+                 Tensor::zeros({elements / kGroup}, DType::fp32, device)};
   return array;
 }
 

@@ -41,6 +41,9 @@ class FlatArray {
   kernels::LeanArray lean_;
 };
 
+// `values`, with zeros wherever the `masters` are zero. It keeps a pruned model's mask.
+Tensor masked_like(const Tensor& masters, const Tensor& values);
+
 // One of the arrays that are kept beside a parameter's master weights, for the elements that this rank holds.
 struct StateArray {
   std::string name;  // checkpoints store it

@@ -64,13 +64,14 @@ Tensor GridSettling::grid_of(const FlatUnit& unit, const FlatUnit::Segment& segm
   return unit.overlap_of(layer.forward_grid(weight), segment);
 }
 
-void GridSettling::apply(const Step& step, const Tensor& step_state) const {
+void GridSettling::apply(const Step& step, const Tensor& step_state, bool keeps_zeros) const {
   if (step.kind() == 0) return;
   for (const FlatUnit& unit : units_) {
     for (const FlatUnit::Segment& segment : unit.segments) {
       if (!may_settle(*segment.parameter) || !GridPull::suits(*plan_.recipe_of(*segment.parameter))) continue;
-      const Tensor grid = grid_of(unit, segment);
+      Tensor grid = grid_of(unit, segment);
       unit.masters_of(segment).change([&](const Tensor& masters) {
+        if (keeps_zeros) grid = masked_like(masters, grid);  // a rotation fills the zeros
         if (step.phase) {
           const std::span<const StateArray> state = state_of(*segment.parameter);
           kernels::track_oscillation(

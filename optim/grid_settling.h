@@ -33,7 +33,7 @@ class GridSettling {
 
   // Runs before the update, on the grid that this step's forward GEMMs used. Nothing changes if `step_state`
   // marks the step as skipped. All ranks must call it.
-  void apply(const Step& step, const Tensor& step_state) const;
+  void apply(const Step& step, const Tensor& step_state, bool keeps_zeros) const;
   // OsciReset's arrays for the parameter, if it has any.
   std::span<const StateArray> state_of(const Parameter& parameter) const;
 

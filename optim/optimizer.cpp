@@ -89,7 +89,7 @@ Optimizer::Optimizer(const std::vector<FlatUnit>& units, const OptimizerOptions&
 }
 
 double Optimizer::bytes_per_weight(std::string_view rule, OptimizerState state) {
-  const double each = state == OptimizerState::lean ? 1 + 2.0 / kernels::LeanArray::kGroup : sizeof(float);
+  const double each = state == OptimizerState::lean ? 1 + 4.0 / kernels::LeanArray::kGroup : sizeof(float);
   return each * static_cast<double>(UpdateRule::named(rule, {}, Device::cpu)->state().size());
 }
 
@@ -149,13 +149,13 @@ Tensor Optimizer::last_direction(const Parameter& parameter) const {
   return (rule->last_direction(state) * static_cast<float>(lr_scale)).value();
 }
 
-void Optimizer::update(const Tensor& step_state) {
+void Optimizer::update(const Tensor& step_state, bool keeps_zeros) {
   for (const auto& [name, rule] : rules_) rule->begin_step(step_state);
   for (const Range& range : ranges_) update_in_chunks(range, step_state);
   const auto ranks = static_cast<size_t>(ranks_.world.size());
   for (size_t first = 0; first < matrices_.size(); first += ranks)
     update_matrices(std::span(matrices_).subspan(first, std::min(ranks, matrices_.size() - first)),
-                    step_state);
+                    step_state, keeps_zeros);
 }
 
 void Optimizer::update_in_chunks(const Range& range, const Tensor& step_state) {
@@ -195,7 +195,8 @@ Tensor Optimizer::whole_proposal(const Range& range, const Tensor& step_state) c
 
 // Rank i finds the direction of the round's matrix i. The other ranks add zeros to it, so a sum hands it to
 // all of them unchanged, and the result is the same on every layout.
-void Optimizer::update_matrices(std::span<const Range> round, const Tensor& step_state) const {
+void Optimizer::update_matrices(std::span<const Range> round, const Tensor& step_state,
+                                bool keeps_zeros) const {
   const auto own = static_cast<size_t>(ranks_.world.rank());
   Tensor found;
   for (size_t index = 0; index < round.size(); ++index) {
@@ -215,7 +216,9 @@ void Optimizer::update_matrices(std::span<const Range> round, const Tensor& step
     const Tensor working =
         unit.separate_rounded().defined() ? unit.part_of(unit.rounded, *range.segment) : Tensor();
     unit.masters_of(*range.segment).change([&](const Tensor& masters) {
-      kernels::descend({masters, direction, working, range.weight_decay, range.lr_scale}, step_state);
+      kernels::descend({masters, keeps_zeros ? masked_like(masters, direction) : direction, working,
+                        range.weight_decay, range.lr_scale},
+                       step_state);
     });
   }
 }

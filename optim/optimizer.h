@@ -32,7 +32,8 @@ class Optimizer : NonCopyable {
 
   // `step_state` is that of `StepControl`. Nothing changes if it marks the step as skipped. All ranks must
   // call it.
-  void update(const Tensor& step_state);
+  // With `keeps_zeros`, the caller has masked the gradients, and a whole matrix's direction is masked too.
+  void update(const Tensor& step_state, bool keeps_zeros = false);
   const std::vector<StateArray>& state_of(const Parameter& parameter) const { return states_.at(&parameter); }
 
   // The last update of this rank's elements of the parameter, up to a factor that all parameters share.
@@ -57,7 +58,7 @@ class Optimizer : NonCopyable {
   void add_range(const FlatUnit& unit, Segments segments, const OptimizerOptions& options);
   static void update_in_chunks(const Range& range, const Tensor& step_state);
   Tensor whole_proposal(const Range& range, const Tensor& step_state) const;
-  void update_matrices(std::span<const Range> round, const Tensor& step_state) const;
+  void update_matrices(std::span<const Range> round, const Tensor& step_state, bool keeps_zeros) const;
 
   Ranks ranks_;
   DType compute_;

@@ -3,11 +3,18 @@
 #include <csignal>
 #include <cstdint>
 
+#include "core/error.h"
 #include "core/non_copyable.h"
 
 namespace mantissa {
 
 enum class SaveRequest : uint8_t { none, save, save_and_stop };
+
+// Thrown on all of a run's ranks once it has saved on SIGTERM.
+class Terminated : public Error {
+ public:
+  using Error::Error;
+};
 
 // Makes SIGUSR1 request a checkpoint instead of ending the process, for the rest of the process's life.
 void catch_save_signal();

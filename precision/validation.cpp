@@ -14,6 +14,8 @@ namespace {
 using enum DType;
 
 void validate_straight_through(const Recipe& recipe) {
+  require(!recipe.backward_from_rounded,
+          "straight_through reuses forward's operands as they are, so it takes no backward_from_rounded");
   require(!recipe.has_quantizer(),
           "straight_through takes no Quantizer, since an export could not store its values");
   require(
@@ -66,7 +68,7 @@ void validate_attention(const AttentionRecipe& attention) {
       const QuantSpec& format = operand.format;
       require(!operand.quantizer && format.tensor_scale != TensorScale::delayed &&
                   format.zero_point == ZeroPoint::none && format.scale_rule != ScaleRule::ms_eden,
-              "attention's products take no Quantizer, delayed scale, zero point or ms-eden");
+              "attention's products take no delayed scale, zero point, ms-eden or quantiser of your own");
     }
   }
 }

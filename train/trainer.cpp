@@ -193,8 +193,8 @@ std::vector<float> Trainer::losses_by_sample(const Batch& batch, const LossFunct
 void Trainer::update(const kernels::StepEvidence& evidence, const Batch& batch,
                      const GridSettling::Step& settling) {
   control.decide(evidence, assumed_count(batch));
-  settling_->apply(settling, control.state());
-  optimizer_->update(control.state());
+  settling_->apply(settling, control.state(), options.keep_zeros);
+  optimizer_->update(control.state(), options.keep_zeros);
   if (options.precision.masters) return;
   for (const FlatUnit& unit : shards_->units) {
     unit.masters.change([&](const Tensor& masters) {
@@ -356,8 +356,7 @@ void Trainer::mask_gradients_of_zeros() {
       const FlatUnit::Overlap own = unit.overlap(segment);
       if (own.count == 0 || layer_name(*segment.parameter).empty()) continue;
       const Tensor gradients = unit.gradients.slice(own.in_slice, own.count);
-      const Tensor magnitudes = kernels::unary(kernels::Unary::abs, unit.masters_of(segment).values());
-      gradients.copy_from(kernels::unary_backward(kernels::Unary::relu, magnitudes, gradients));
+      gradients.copy_from(masked_like(unit.masters_of(segment).values(), gradients));
     }
   }
 }

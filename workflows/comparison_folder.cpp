@@ -81,9 +81,10 @@ std::set<std::string> differences(const Json& earlier, const Json& asked) {
     add("", "the first of --precisions", earlier["baseline"], asked["baseline"]);
   for (const auto& [precision, settings] : earlier.at("precisions").items()) {
     if (!asked["precisions"].contains(precision)) {
-      found.insert(precision.find('/') == std::string::npos
-                       ? message("`precisions` had {}", precision)
-                       : message("`vary` or `token_cost` gave it {}", precision));
+      const bool is_plain = precision.find('/') == std::string::npos && asked["order"][0]["values"].empty();
+      found.insert(is_plain ? message("`precisions` had {}", precision)
+                            : message("it has runs that these `precisions`, `vary` and `token_cost` leave "
+                                      "out, or `vary` had other flags or another order"));
       continue;
     }
     const Json& now = asked["precisions"][precision];

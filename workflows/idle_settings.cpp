@@ -62,6 +62,23 @@ void note_schedule(const TrainConfig& config, const std::vector<Precision>& prec
   notes.idle_if(config.eval_every() > steps, "eval_every", "the run has fewer steps");
 }
 
+void note_settling(const TrainConfig& config, const std::vector<Precision>& precisions, Notes& notes) {
+  for (const Precision& precision : precisions) {
+    const auto own =
+        std::ranges::find(config.recipe(), precision.name, [](const auto& recipe) { return recipe.name(); });
+    if (own != config.recipe().end() && own->has_pull() && !own->pull().has_strength() &&
+        precision.pull.strength == 0)
+      notes.lines.push_back(
+          fmt::format("the pull of '{}' has no effect, because it has no strength", precision.name));
+    const auto [threshold, start, period, window] = precision.osci_reset;
+    if (threshold > 0 &&
+        static_cast<int64_t>(start * static_cast<double>(config.steps())) + window >= config.steps())
+      notes.lines.push_back(fmt::format(
+          "the osci_reset of '{}' has no effect, because the run ends before its first window does",
+          precision.name));
+  }
+}
+
 void note_layout(const TrainConfig& config, const RunPlan& plan, Notes& notes) {
   const EngineOptions& engine = plan.run.engine;
   const bool alone = engine.layout.batch_shares(plan.ranks) == 1;
@@ -143,6 +160,7 @@ std::vector<std::string> notes_on_idle_settings(const TrainConfig& config, const
                 "there is no `lora`, so every weight is trained");
   notes.idle_if(config.keep_zeros() && !config.has_init(), "keep_zeros", "a new model has no zeros to keep");
   note_schedule(config, precisions, notes);
+  note_settling(config, precisions, notes);
   note_layout(config, plan, notes);
   note_checkpoints(config, plan, notes);
   note_qat_groups(plan, precisions, notes);

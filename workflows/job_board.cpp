@@ -8,6 +8,7 @@
 #include "kernels/cpu/team.h"
 #include "kernels/threads.h"
 #include "parallel/forked_jobs.h"
+#include "parallel/signals.h"
 #include "parallel/together.h"
 
 namespace mantissa {
@@ -47,7 +48,14 @@ void JobBoard::run(const std::filesystem::path& folder, FunctionRef<void()> work
   if (world_.size() == 1) {
     run_forked(jobs_, work);
   } else {
-    work();
+    // The exit of one rank ends them all, so after SIGTERM a job waits until the others have saved too.
+    const SaveSignals signals;
+    std::exception_ptr terminated;
+    try {
+      work();
+    } catch (const Terminated&) {
+      terminated = std::current_exception();
+    }
     // A job may wait here for a whole run, which is longer than a collective's timeout allows.
     const auto mark_of = [&](int job) { return claims_ / fmt::format("job-{}-ended", job); };
     if (own_.is_first()) make_folder(mark_of(world_.rank() / own_.size()));
@@ -55,6 +63,7 @@ void JobBoard::run(const std::filesystem::path& folder, FunctionRef<void()> work
       for (; !is_taken(mark_of(job)); std::this_thread::sleep_for(20ms))
         require(is_taken(claims_), "{} was removed or moved while this job was writing to it", folder);
     }
+    if (terminated) std::rethrow_exception(terminated);
     world_.communicator().barrier();
   }
   if (world_.is_first()) remove_path(claims_);

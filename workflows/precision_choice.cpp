@@ -43,7 +43,8 @@ void apply(const proto::Operand& given, OperandSpec& operand) {
   QuantSpec& format = operand.format;
   if (given.has_format()) {
     const ScaleRule rule = std::exchange(format, format_named(given.format())).scale_rule;
-    if (format.block_scale == BlockScale::e8m0 && !is_fitted(rule)) format.scale_rule = rule;
+    if (is_fitted(rule) ? format == format_named("nvfp4") : format.block_scale == BlockScale::e8m0)
+      format.scale_rule = rule;
   }
   if (given.has_rounding()) operand.rounding = row_named(kRoundings, given.rounding(), "rounding").value;
   if (given.has_block_scale())

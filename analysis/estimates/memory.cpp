@@ -253,6 +253,9 @@ class Sizes {
   }
 
   double attention_workspace(int capability) const {
+    // Rounded attention holds about five arrays of one sequence's scores.
+    if (work_.precision.attention.rounds())
+      return 5 * kFp32 * heads() * std::pow(static_cast<double>(work_.context), 2);
     if (!on_gpu() || compute_ == kFp32) return 0;
     const Heads all = work_.model.attention_heads();
     const int64_t parts = work_.layout.tensor_parallel;

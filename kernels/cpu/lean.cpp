@@ -16,7 +16,7 @@ using Form = LeanArray::Form;
 constexpr int kGroup = LeanArray::kGroup;
 
 // The plain loops in this file are vectorised by the compiler.
-void encode_moments(const float* HWY_RESTRICT values, int64_t count, bool are_squares, Values scales,
+void encode_moments(const float* HWY_RESTRICT values, int64_t count, bool are_squares, float* scales,
                     int8_t* HWY_RESTRICT codes) {
   for (int64_t group = 0; group < count / kGroup; ++group, values += kGroup, codes += kGroup) {
     std::array<float, kGroup> own;
@@ -27,7 +27,7 @@ void encode_moments(const float* HWY_RESTRICT values, int64_t count, bool are_sq
       store(v, &own[i]);
     }
     const float amax = max_of(largest), to_share = amax >= kernels::kSmallestLeanScale ? 1 / amax : 0;
-    scales.store(group, splat(to_share > 0 ? amax : 0), 1);
+    scales[group] = to_share > 0 ? amax : 0;
     if (are_squares) {
       for (int i = 0; i < kGroup; ++i)
         codes[i] = static_cast<int8_t>(kernels::square_code(own[i] * to_share));
@@ -38,10 +38,10 @@ void encode_moments(const float* HWY_RESTRICT values, int64_t count, bool are_sq
   }
 }
 
-void decode_moments(const int8_t* HWY_RESTRICT codes, int64_t count, bool are_squares, Values scales,
+void decode_moments(const int8_t* HWY_RESTRICT codes, int64_t count, bool are_squares, const float* scales,
                     float* HWY_RESTRICT values) {
   for (int64_t group = 0; group < count / kGroup; ++group, values += kGroup, codes += kGroup) {
-    const float scale = hn::GetLane(scales.load(group));
+    const float scale = scales[group];
     if (are_squares) {
       for (int i = 0; i < kGroup; ++i) values[i] = kernels::square_of(static_cast<uint8_t>(codes[i]), scale);
     } else {
@@ -58,8 +58,8 @@ class Lean final : public kernels::LeanKernels {
       const float* HWY_RESTRICT from = values.data<float>() + first;
       int8_t* HWY_RESTRICT codes = array.codes.data<int8_t>() + first;
       if (array.form != Form::weights)
-        return encode_moments(from, count, array.form == Form::square, Values(array.coarse) + first / kGroup,
-                              codes);
+        return encode_moments(from, count, array.form == Form::square,
+                              array.coarse.data<float>() + first / kGroup, codes);
       const Values coarse = Values(array.coarse) + first;
       float* HWY_RESTRICT rounded = scratch(count)[0];
       for (int64_t i = 0; i < count; i += kLanes) {
@@ -78,8 +78,8 @@ class Lean final : public kernels::LeanKernels {
       const int8_t* HWY_RESTRICT codes = array.codes.data<int8_t>() + first;
       float* HWY_RESTRICT to = values.data<float>() + first;
       if (array.form != Form::weights)
-        return decode_moments(codes, count, array.form == Form::square, Values(array.coarse) + first / kGroup,
-                              to);
+        return decode_moments(codes, count, array.form == Form::square,
+                              array.coarse.data<float>() + first / kGroup, to);
       const Values coarse = Values(array.coarse) + first;
       for (int64_t i = 0; i < count; i += kLanes) store(coarse.load(i), to + i);
       const int lost = kernels::lost_weight_bits(array.coarse.dtype());

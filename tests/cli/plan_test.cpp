@@ -36,6 +36,8 @@ TEST_F(Plan, PredictsAPeakThatFallsWithEachStage) {
 
 TEST_F(Plan, PredictsThePeakOfOtherModelsAndPrecisions) {
   measured_peak(1, "--precision fp32");
+  write("own.textproto", R"(recipe { name: "own" attention { scores { left { format: "mxint8" } } } })");
+  measured_peak(1, "--config own.textproto --precision own --layers 1 --context 256 --batch 1 --width 32");
   measured_peak(1, "--optimizer-state lean --width 256 --batch 1");
   measured_peak(2, "--optimizer muon --width 256 --batch 2 --shard optimizer");
   measured_peak(1, "--optimizer muon --optimizer-state lean --precision nvfp4-plus");

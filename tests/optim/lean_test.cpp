@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "kernels/elementwise.h"
+#include "autograd/ops.h"
 #include "optim/flat_array.h"
 #include "tests/support/instruction_sets.h"
 #include "tests/support/layouts.h"
@@ -19,8 +19,8 @@ constexpr int64_t kCount = 320;
 Doubles varied(bool squared) {
   Doubles values = doubles(random_tensor({kCount}, 1));
   for (int i = 0; i < kCount; ++i) {
-    const int group = i / 32;
-    const double value = group == 1 ? 0 : values[i] * std::pow(10.0, -group) * (i == 70 ? 1e5 : 1);
+    const int group = i / 64;
+    const double value = group == 1 ? 0 : values[i] * std::pow(10.0, -group) * (i == 140 ? 1e5 : 1);
     values[i] = static_cast<float>(squared ? value * value : value);
   }
   return values;
@@ -54,11 +54,13 @@ TEST_P(LeanArrays, WeightsAreTheirRoundingAndEightMoreBits) {
 TEST_P(LeanArrays, MomentsFollowTheirFormulas) {
   for (const Form form : {Form::moment, Form::square}) {
     const bool squared = form == Form::square;
-    const Doubles values = varied(squared), found = held_by(FlatArray::lean_moments(form, kCount, device()), values);
+    const Doubles values = varied(squared),
+                  found = held_by(FlatArray::lean_moments(form, kCount, device()), values);
     for (int64_t i = 0; i < kCount; ++i) {
-      const double amax = largest_magnitude({values.begin() + i / 32 * 32, values.begin() + i / 32 * 32 + 32});
-      const double top = squared ? std::sqrt(amax) : amax, scale = ReferenceElement::named("bf16").round(top);
-      const double x = amax == 0 ? 0 : (squared ? std::sqrt(values[i]) : values[i]) / top;
+      const double amax =
+          largest_magnitude({values.begin() + i / 64 * 64, values.begin() + i / 64 * 64 + 64});
+      const double scale = squared ? std::sqrt(amax) : amax;
+      const double x = amax == 0 ? 0 : (squared ? std::sqrt(values[i]) : values[i]) / scale;
       const double y = std::round(127 * 2 * x / (1 + std::abs(x))) / 127;
       const double root = scale * std::max(std::round(255 * x), x > 0 ? 1.0 : 0.0) / 255;
       EXPECT_NEAR(found[i], squared ? root * root : scale * y / (2 - std::abs(y)), 1e-6 * amax) << i;
@@ -68,18 +70,27 @@ TEST_P(LeanArrays, MomentsFollowTheirFormulas) {
 }
 
 TEST_P(LeanArrays, ASliceMayEndInsideAGroup) {
-  const FlatArray array = FlatArray::lean_moments(Form::moment, 96, device());
-  EXPECT_EQ(held_by(array.slice(32, 3), {2, -2, 0}), (Doubles{2, -2, 0}));
-  Doubles expected(96);
-  expected[32] = 2;
-  expected[33] = -2;
+  const FlatArray array = FlatArray::lean_moments(Form::moment, 192, device());
+  EXPECT_EQ(held_by(array.slice(64, 3), {2, -2, 0}), (Doubles{2, -2, 0}));
+  Doubles expected(192);
+  expected[64] = 2;
+  expected[65] = -2;
   EXPECT_EQ(doubles(array.values()), expected);
+}
+
+TEST_P(LeanArrays, ASquareFollowsASlowDecay) {
+  const FlatArray array = FlatArray::lean_moments(Form::square, 64, device());
+  held_by(array, Doubles(64, 3));
+  for (int step = 0; step < 50; ++step) array.store((array.values() * 0.999F).value());
+  EXPECT_TRUE(close(array.values(), Doubles(64, 3 * std::pow(0.999, 50)), 1e-5));
 }
 
 TEST(LeanState, TrainsCloseToFp32StateWithBothRules) {
   const int64_t steps = on_cuda() ? 3 : 30;
-  for (const auto& [rule, preset] : {std::pair("adamw", "bf16"), {"muon", "fp16"}, {"adamw", "qat-int4"}, {"muon", "fp32"}}) {
-    EngineOptions options{.precision = Precision(preset), .optimizer = {.rule = rule}, .loss_scale = {.initial = 256}};
+  for (const auto& [rule, preset] :
+       {std::pair("adamw", "bf16"), {"muon", "fp16"}, {"adamw", "qat-int4"}, {"muon", "fp32"}}) {
+    EngineOptions options{
+        .precision = Precision(preset), .optimizer = {.rule = rule}, .loss_scale = {.initial = 256}};
     TinyTraining wide(kTinyLlama, options);
     options.optimizer.state = OptimizerState::lean;
     TinyTraining lean(kTinyLlama, options);
@@ -96,7 +107,9 @@ TEST(LeanState, ASkippedStepLeavesNoTrace) {
     for (const unsigned seed : {1, 2}) {
       steady.engine.step(learnable_batch(2, seed), steady.loss);
       disturbed.engine.step(learnable_batch(2, seed), disturbed.loss);
-      const auto poisoned = [&](const Batch& batch) { return poison_gradient(disturbed.loss(batch).mean(), NAN); };
+      const auto poisoned = [&](const Batch& batch) {
+        return poison_gradient(disturbed.loss(batch).mean(), NAN);
+      };
       EXPECT_TRUE(disturbed.engine.step(learnable_batch(2, seed), poisoned).skipped());
     }
     EXPECT_EQ(weights_of(disturbed.model), weights_of(steady.model)) << rule;
@@ -106,8 +119,10 @@ TEST(LeanState, ASkippedStepLeavesNoTrace) {
 TEST(RanksInLayouts, NoStageChangesABitOfLeanState) {
   if (on_cuda() && World().size() > 2) GTEST_SKIP() << "NCCL's order of three terms depends on their place";
   for (const auto& [rule, preset] : {std::pair("adamw", "qat-int4"), {"muon", "mxfp4-mxfp6-plus"}}) {
-    EngineOptions options{.precision = Precision(preset),
-                          .optimizer = {.lr = cosine(1e-3, 3, {0, 1e-3}), .clip = 0, .rule = rule, .state = OptimizerState::lean}};
+    EngineOptions options{
+        .precision = Precision(preset),
+        .optimizer = {
+            .lr = cosine(1e-3, 3, {0, 1e-3}), .clip = 0, .rule = rule, .state = OptimizerState::lean}};
     const auto trained = [&] {
       TinyTraining run(awkward_model(Architecture::gpt2, 1), options);
       return trace_of(run, 3).weights;

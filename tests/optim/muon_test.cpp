@@ -25,14 +25,18 @@ Doubles orthogonalized(Matrix x) {
   return (is_tall ? x.transposed() : x).values;
 }
 
-// The layer has a tall section and a wide one. The loss makes the weight's gradient whatever the test chooses.
+// The layer has a tall section and a wide one. The loss makes the weight's gradient whatever the test
+// chooses.
 TEST(Muon, FollowsTheReferenceInEachSectionOfAFusedLayer) {
   constexpr int64_t kInputs = 20, kTall = 33, kWide = 9;
   constexpr double kRate = 0.01, kDecay = 0.5, kBeta = 0.95;
   for (const auto& [preset, tolerance] : {std::pair("fp32", 1e-4), {"bf16", 0.1}}) {
     const World world;
-    Linear layer(nullptr, "layer", kInputs, kTall + kWide, {.bias = false, .split = Split{.sections = {kTall, kWide}}});
-    Engine engine(world, layer, {.precision = Precision(preset), .optimizer = {.lr = kRate, .weight_decay = kDecay, .clip = 0, .rule = "muon"}});
+    Linear layer(nullptr, "layer", kInputs, kTall + kWide,
+                 {.bias = false, .split = Split{.sections = {kTall, kWide}}});
+    Engine engine(world, layer,
+                  {.precision = Precision(preset),
+                   .optimizer = {.lr = kRate, .weight_decay = kDecay, .clip = 0, .rule = "muon"}});
     Doubles momentum((kTall + kWide) * kInputs);
     for (unsigned step = 1; step <= 3; ++step) {
       const Tensor gradient = random_tensor(layer.weight.shape(), step);
@@ -46,7 +50,8 @@ TEST(Muon, FollowsTheReferenceInEachSectionOfAFusedLayer) {
       }
       const auto middle = ahead.begin() + kTall * kInputs;
       Doubles expected = orthogonalized({kTall, kInputs, {ahead.begin(), middle}});
-      std::ranges::copy(orthogonalized({kWide, kInputs, {middle, ahead.end()}}), std::back_inserter(expected));
+      std::ranges::copy(orthogonalized({kWide, kInputs, {middle, ahead.end()}}),
+                        std::back_inserter(expected));
       EXPECT_TRUE(close(moves, expected, tolerance)) << preset << ", step " << step;
     }
   }
@@ -58,11 +63,35 @@ TEST(Muon, LeavesAllButTheLinearLayersToAdamW) {
   muon.step();
   for (size_t index = 0; const Parameter* parameter : muon.model.parameters()) {
     const bool is_layer = parameter->name().starts_with("blocks.") && parameter->shape().rank() == 2;
-    EXPECT_NE(static_cast<bool>(same_bits(parameter->gathered(), adamw.model.parameters()[index++]->gathered())), is_layer) << parameter->name();
+    EXPECT_NE(
+        static_cast<bool>(same_bits(parameter->gathered(), adamw.model.parameters()[index++]->gathered())),
+        is_layer)
+        << parameter->name();
   }
   const World world;
   Embedding table(nullptr, "table", 4, 4);
-  EXPECT_TRUE(fails_with({"muon", "linear layers"}, [&] { Engine(world, table, {.optimizer = {.rule = "muon"}}); }));
+  EXPECT_TRUE(
+      fails_with({"muon", "linear layers"}, [&] { Engine(world, table, {.optimizer = {.rule = "muon"}}); }));
+}
+
+TEST(Muon, KeepsAPrunedModelsZerosAndSoDoesARotatedPull) {
+  const World world;
+  Linear layer(nullptr, "layer", 32, 8, {.bias = false});
+  const Tensor weights = random_tensor({8, 32}, 1).to(Device::cpu);
+  for (int64_t i = 0; i < weights.elements(); i += 3) weights.floats()[i] = 0;
+  layer.weight.assign(copy_of(weights));
+  Precision precision("mxfp4");
+  precision.pull = {.strength = 100, .start = 0};
+  Engine engine(world, layer,
+                {.precision = precision,
+                 .optimizer = {.lr = cosine(1e-3, 1, {0}), .rule = "muon"},
+                 .keep_zeros = true});
+  engine.step({random_tensor({5, 32}, 2), random_tensor({5, 8}, 3)},
+              [&](const Batch& b) { return mse(layer(b.inputs), b.targets); });
+  for (size_t i = 0; const double weight : weights_of(layer)) {
+    EXPECT_EQ(weight == weights.floats()[i], i % 3 == 0) << i;
+    ++i;
+  }
 }
 
 TEST(RanksInLayouts, MuonTrainsAlikeInEach) {

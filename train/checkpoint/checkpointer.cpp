@@ -125,8 +125,8 @@ bool Checkpointer::save_due() {
   const Due due = std::exchange(due_, Due::no);
   due == Due::no&& options_.in_background ? begin_save(true) : save();
   const std::filesystem::path saved = CheckpointDirectory::checkpoint_of(run_, trainer_.steps);
-  require(due != Due::to_terminate, "stopped by SIGTERM after saving {}; `resume` continues from there",
-          saved);
+  if (due == Due::to_terminate)
+    throw Terminated(message("stopped by SIGTERM after saving {}; `resume` continues from there", saved));
   if (due == Due::on_signal) say(fmt::format("saved {} on SIGUSR1", saved));
   return due == Due::to_stop;
 }
