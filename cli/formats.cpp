@@ -192,7 +192,7 @@ void print_presets(const std::vector<Precision>& presets) {
   const auto element = [](const OperandSpec& operand) {
     return describe({.element = operand.format.element});
   };
-  fmt::print("{:<18}{:<8}{:<8}{:<10}{}\n", "preset", "input", "weight", "gradient", "scaling");
+  fmt::print("{:<19}{:<8}{:<8}{:<10}{}\n", "preset", "input", "weight", "gradient", "scaling");
   for (const Precision& preset : presets) {
     const std::string layout = describe(preset.recipe.forward.right.format);
     const size_t comma = layout.find(", ");

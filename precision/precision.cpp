@@ -33,7 +33,6 @@ struct Preset {
   bool fast_forward_sums = false;
   std::optional<ScaleRule> backward_scale_rule{};
   bool backward_from_rounded = false;
-  OsciReset osci_reset{};
 };
 
 using enum DType;
@@ -113,6 +112,13 @@ constexpr auto kPresets = std::to_array<Preset>({
      .gradient = "mxfp6-e2m3",
      .scale_rule = nearest,
      .pull = {.strength = 200, .start = 0.9}},
+    {.name = "mxfp4-mxfp6-plus2",
+     .input = "mxfp6-e2m3",
+     .weight = "mxfp4",
+     .gradient = "mxfp6-e2m3",
+     .scale_rule = nearest,
+     .pull = {.strength = 60, .start = 0.85, .power = 3},
+     .backward_from_rounded = true},
     {.name = "mxfp4",
      .input = "mxfp4",
      .weight = "mxfp4",
@@ -237,7 +243,7 @@ Precision::Precision(std::string_view preset) {
   fallback = format_named(row.fallback);
   loss_scaling = row.loss_scaling;
   pull = row.pull;
-  osci_reset = row.osci_reset;
+
   fallback_tail = row.fallback_tail;
   logits = row.logits;
   residual = row.residual;

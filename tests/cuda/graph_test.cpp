@@ -55,6 +55,12 @@ TEST_F(SteadyGraph, HoldsEveryPassOfAnyLayout) {
   EXPECT_EQ(expect_same_bits(options, steps(5)), "4 steps replayed as a CUDA graph");
 }
 
+TEST_F(SteadyGraph, HoldsMuonLeanStateAndOsciReset) {
+  EngineOptions options{.precision = Precision("mxfp4-mxfp6"), .optimizer = {.rule = "muon", .state = OptimizerState::lean}, .z_loss = 0.01};
+  options.precision.osci_reset = {.threshold = 1, .start = 0, .period = 6, .window = 5};
+  EXPECT_TRUE(mentions(expect_same_bits(options, steps(6)), {"3 steps replayed"}));
+}
+
 TEST_F(SteadyGraph, SkipsStepsAsTheLossScaleFalls) {
   const EngineOptions options{.precision = Precision("fp16"), .loss_scale = {.initial = 0x1p24F}};
   expect_same_bits(options, [](TinyTraining& run) {

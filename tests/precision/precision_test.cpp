@@ -19,7 +19,7 @@ struct Promise {
   std::string rule = "floor";
   int64_t width = 0, weight_height = 1;  // the block shape, if it differs from the format's own
   int forward_rotation = 1;
-  bool noisy_backward = false;
+  bool noisy_backward = false, backward_from_rounded = false;
 };
 
 constexpr std::string_view kTransformerEngineSigns = "+++-+------+-+--";
@@ -42,10 +42,11 @@ Promise promise_of(std::string_view preset) {
       {"mxfp6", {"bf16", "mxfp6-e3m2", "mxfp6-e3m2", "mxfp6-e3m2"}},
       {"mxfp4-mxfp6", {"bf16", "mxfp6-e3m2", "mxfp4", "mxfp6-e3m2"}},
       {"mxfp4-mxfp6-plus", {"bf16", "mxfp6-e2m3", "mxfp4", "mxfp6-e2m3", "nearest"}},
+      {"mxfp4-mxfp6-plus2", {"bf16", "mxfp6-e2m3", "mxfp4", "mxfp6-e2m3", "nearest", 0, 1, 1, false, true}},
       {"mxfp4", {"bf16", "mxfp4", "mxfp4", "mxfp4", "nearest", 32, 1, 32, true}},
       {"quartet2", {"bf16", "nvfp4", "nvfp4", "nvfp4", "four-over-six", 16, 1, 1, true}},
-{"nvfp4-plus", {"bf16", "nvfp4", "nvfp4", "nvfp4", "search", 16, 1, 1, true}},
-{"qat-int4", {"bf16", "bf16", "int4", "bf16"}},
+      {"nvfp4-plus", {"bf16", "nvfp4", "nvfp4", "nvfp4", "search", 16, 1, 1, true}},
+      {"qat-int4", {"bf16", "bf16", "int4", "bf16"}},
       {"qat-int8", {"bf16", "bf16", "int8", "bf16"}},
       {"qat-w4a8", {"bf16", "int8-asymmetric", "int4", "bf16"}},
       {"qat-mxfp4", {"bf16", "bf16", "mxfp4", "bf16"}},
@@ -100,7 +101,7 @@ void expect_three_gemms(PlannedLayer& planned, const Tensor& x, const Tensor& gr
   // QAT quantises the FP32 master weight directly, and its backward reuses the forward GEMM's operands.
   const bool qat = planned.plan.precision().name.starts_with("qat");
   const auto turned = [&](const auto& round, const Matrix& m) {
-    return qat ? round(m).transposed() : round(m.transposed());
+    return qat ? round(m).transposed() : round((promise.backward_from_rounded ? round(m) : m).transposed());
   };
   // A GPU decodes QAT's scaled integers to BF16, which needs a wider tolerance.
   const auto tolerance = [&](DType dtype) {
@@ -215,27 +216,19 @@ TEST(Recipes, ARotationCancelsInEveryProduct) {
   }
 }
 
-TEST(BackwardFromRounded, QuantisesWhatForwardMultiplied) {
-  Precision precision("mxfp4-mxfp6");
-  precision.recipe.backward_from_rounded = true;
-  PlannedLayer planned(precision, 72, 40);
-  const Tensor x = random_tensor({35, 72}, 1), gradient = random_tensor({35, 40}, 2, DType::bf16);
-  const auto again = [](const Matrix& m, const char* format) { return reference_cast(reference_cast(m, format).transposed(), format); };
-  const Matrix w = reference_cast(Matrix::of(planned.layer.weight.value()), "bf16"), g = Matrix::of(gradient);
-  const auto [out, at_input, at_weight] = planned.run(x, gradient);
-  const double tolerance = gemm_tolerance(DType::fp32, "mxfp4");
-  EXPECT_TRUE(close(at_input, dot_rows(reference_cast(g, "mxfp6-e3m2"), again(w, "mxfp4")).values, tolerance));
-  EXPECT_TRUE(close(at_weight, dot_rows(reference_cast(g.transposed(), "mxfp6-e3m2"), again(Matrix::of(x), "mxfp6-e3m2")).values, tolerance));
-}
-
 // Neither summed axis fills a group of 128, so only the padding lets the rotation reach the values.
 TEST(Quartet2, BackwardIsUnbiasedAroundForwardsRoundedOperands) {
   const int draws = on_cuda() ? 4 : 400;
   PlannedLayer planned(Precision("quartet2"), 24, 40);
   const Tensor x = random_tensor({50, 24}, 1), gradient = random_tensor({50, 40}, 2, DType::bf16);
-  const auto rounded = [](const Matrix& m) { return reference_cast(m, "nvfp4", {"four-over-six"}).transposed(); };
-  const std::array expected{dot_rows(Matrix::of(gradient), rounded(reference_cast(Matrix::of(planned.layer.weight.value()), "bf16"))).values,
-                            dot_rows(Matrix::of(gradient).transposed(), rounded(Matrix::of(x))).values};
+  const auto rounded = [](const Matrix& m) {
+    return reference_cast(m, "nvfp4", {"four-over-six"}).transposed();
+  };
+  const std::array expected{
+      dot_rows(Matrix::of(gradient),
+               rounded(reference_cast(Matrix::of(planned.layer.weight.value()), "bf16")))
+          .values,
+      dot_rows(Matrix::of(gradient).transposed(), rounded(Matrix::of(x))).values};
   std::array means{Doubles(expected[0].size()), Doubles(expected[1].size())};
   for (int step = 0; step < draws; ++step) {
     const std::array results = planned.run(x, gradient, {.random = {.step = step}});
@@ -243,13 +236,17 @@ TEST(Quartet2, BackwardIsUnbiasedAroundForwardsRoundedOperands) {
       for (size_t i = 0; const double value : doubles(results[part + 1])) means[part][i++] += value / draws;
     }
   }
-  for (const int part : {0, 1}) EXPECT_LT(distance(means[part], expected[part]), 0.16 / std::sqrt(draws)) << part;
+  for (const int part : {0, 1})
+    EXPECT_LT(distance(means[part], expected[part]), 0.16 / std::sqrt(draws)) << part;
 }
 
 TEST(DelayedScales, FollowTheirHistoryMarginAndRule) {
   using Rule = DelayedScaling::Rule;
   // The sizes fall, so the history's length decides which of them is the largest.
-  for (const auto& [scaling, expected] : {std::pair(DelayedScaling{}, 8.0F), {{.history = 2}, 4.0F}, {{.history = 2, .margin = 3}, 32.0F}, {{.rule = Rule::most_recent}, 2.0F}}) {
+  for (const auto& [scaling, expected] : {std::pair(DelayedScaling{}, 8.0F),
+                                          {{.history = 2}, 4.0F},
+                                          {{.history = 2, .margin = 3}, 32.0F},
+                                          {{.rule = Rule::most_recent}, 2.0F}}) {
     Precision precision("fp8-delayed");
     precision.delayed_scaling = scaling;
     PlannedLayer planned(precision, 1, 1);
