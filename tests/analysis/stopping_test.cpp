@@ -13,7 +13,7 @@ using analysis::RunRecord;
 
 std::vector<RunRecord> runs_with(const Doubles& losses) {
   std::vector<RunRecord> runs(losses.size());
-  for (size_t seed = 0; RunRecord& run : runs) run.val_loss = losses[seed++];
+  for (size_t seed = 0; RunRecord & run : runs) run.val_loss = losses[seed++];
   return runs;
 }
 
@@ -60,8 +60,9 @@ TEST(BestRates, PairEachPrecisionsOwnBestWithTheBaselines) {
   const auto at = [](const char* precision, const char* rate, size_t cell, const Doubles& losses) {
     return Contender{precision, runs_with(losses), {}, {{"lr", rate}}, cell};
   };
-  Comparison all{{at("base", "1", 0, {2.2, 2.4}), at("low", "1", 0, {2.1, 2.31}), at("base", "2", 1, {2, 2.2}),
-                  at("low", "2", 1, {2.3, 2.5}), at("base", "4", 2, {3, 3}), at("low", "4", 2, {1, NAN})}};
+  Comparison all{{at("base", "1", 0, {2.2, 2.4}), at("low", "1", 0, {2.1, 2.31}),
+                  at("base", "2", 1, {2, 2.2}), at("low", "2", 1, {2.3, 2.5}), at("base", "4", 2, {3, 3}),
+                  at("low", "4", 2, {1, NAN})}};
   all.contenders[5].runs[1].divergence = "overflow";
   EXPECT_NEAR(all.gap(all.contenders[3]).mean, 50 * (0.3 / 2 + 0.3 / 2.2), 1e-9);
   const Comparison best = all.at_best_rates().value();
@@ -73,8 +74,10 @@ TEST(BestRates, PairEachPrecisionsOwnBestWithTheBaselines) {
 
 // Quartet II's 30M model: a doubling gains 0.122, and a loss 0.0434 higher takes 1.28 times the tokens.
 TEST(TokenCost, InterpolatesBetweenTheBaselinesLengthsAndNeverBeyond) {
-  Comparison comparison{{{"base", runs_with({3.44, 3.46, 3.45})}, {"worse", runs_with({3.4804, 3.5064, 3.4934})},
-                         {"better", runs_with({3.39, 3.41, 3.40})}, {"far", runs_with({3.6, 3.6, 3.6})}}};
+  Comparison comparison{{{"base", runs_with({3.44, 3.46, 3.45})},
+                         {"worse", runs_with({3.4804, 3.5064, 3.4934})},
+                         {"better", runs_with({3.39, 3.41, 3.40})},
+                         {"far", runs_with({3.6, 3.6, 3.6})}}};
   comparison.contenders[0].shorter = runs_with({3.562, 3.582, 3.572});
   comparison.contenders[0].longer = runs_with({3.34, 3.36, 3.35});
   const auto [worse, interval] = comparison.token_multiplier(comparison.contenders[1]);

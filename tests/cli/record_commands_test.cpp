@@ -148,7 +148,8 @@ TEST_F(RecordCommands, AConfigOfVersionTwoOpensWhole) {
   copy_fixture("v2/config.textproto", "config.textproto");
   ASSERT_EQ(run("mantissa train --config config.textproto --out run").status, 0);
   // The run's own config goes on with the defaults of newer fields.
-  EXPECT_TRUE(run(R"(sed "s|$(pwd -P)/||" run/config.textproto)").out.starts_with(read_text(at("config.textproto"))));
+  EXPECT_TRUE(
+      run(R"(sed "s|$(pwd -P)/||" run/config.textproto)").out.starts_with(read_text(at("config.textproto"))));
 }
 
 TEST_F(RecordCommands, RanksFillTheCacheTogetherAndLaterRunsReadIt) {

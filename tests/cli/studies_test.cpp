@@ -65,7 +65,8 @@ TEST_F(Studies, AComparisonOfVersionTwoGoesOn) {
   copy_fixture("v2/comparison", "study");
   const Json stored = read_json_object(at("study/compare.json"));
   EXPECT_EQ(succeed("mantissa report study --json").json()["results"], stored["results"]);
-  const Outcome outcome = succeed("cd study && mantissa compare --config config.textproto --seeds 2 --out . --json");
+  const Outcome outcome =
+      succeed("cd study && mantissa compare --config config.textproto --seeds 2 --out . --json");
   EXPECT_TRUE(mentions(outcome.err, {"4 of the 8 runs already"}));
   EXPECT_EQ(outcome.json()["results"][1]["val_losses"][0], stored["results"][1]["val_losses"][0]);
 }

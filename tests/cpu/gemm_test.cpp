@@ -9,13 +9,13 @@
 #include <sstream>
 
 #include "kernels/cpu/gemm_route.h"
+#include "kernels/cpu/integer_gemm.h"
 #include "kernels/cpu/onednn_gemm.h"
+#include "kernels/quantize.h"
 #include "kernels/threads.h"
 #include "tests/support/gemm_check.h"
 #include "tests/support/instruction_sets.h"
 #include "tests/support/reference_formats.h"
-#include "kernels/cpu/integer_gemm.h"
-#include "kernels/quantize.h"
 
 namespace mantissa::test {
 namespace {
@@ -41,9 +41,11 @@ TEST_P(CpuGemm, OneDnnMatchesTheReferenceInBf16) {
 TEST(IntegerGemm, MatchesTheReferenceInEveryLayout) {
   if (!cpu::has_byte_products()) GTEST_SKIP() << "this processor has no AVX-512 VNNI";
   cpu::force_gemm_route(GemmRoute::own_integers);
-  for (const auto& [left, right] : {std::pair("mxfp6-e2m3", "mxfp4"), {"mxfp4", "mxfp6-e2m3"}, {"nvfp4", "nvfp4"}}) {
+  for (const auto& [left, right] :
+       {std::pair("mxfp6-e2m3", "mxfp4"), {"mxfp4", "mxfp6-e2m3"}, {"nvfp4", "nvfp4"}}) {
     EXPECT_TRUE(mentions(kernels::gemm_path(format_named(left), format_named(right), Device::cpu), {"VNNI"}));
-    for (const Shape& sizes : {Shape{2, 1, 1}, Shape{7, 5, 3}, Shape{16, 32, 64}, Shape{33, 90, 801}, Shape{2100, 9, 40}, Shape{5, 1100, 97}})
+    for (const Shape& sizes : {Shape{2, 1, 1}, Shape{7, 5, 3}, Shape{16, 32, 64}, Shape{33, 90, 801},
+                               Shape{2100, 9, 40}, Shape{5, 1100, 97}})
       check_product(left, right, sizes);
   }
   EXPECT_FALSE(cpu::multiply_as_integers(format_named("mxfp6-e3m2"), format_named("mxfp4")));

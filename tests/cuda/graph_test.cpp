@@ -56,7 +56,9 @@ TEST_F(SteadyGraph, HoldsEveryPassOfAnyLayout) {
 }
 
 TEST_F(SteadyGraph, HoldsMuonLeanStateAndOsciReset) {
-  EngineOptions options{.precision = Precision("mxfp4-mxfp6"), .optimizer = {.rule = "muon", .state = OptimizerState::lean}, .z_loss = 0.01};
+  EngineOptions options{.precision = Precision("mxfp4-mxfp6"),
+                        .optimizer = {.rule = "muon", .state = OptimizerState::lean},
+                        .z_loss = 0.01};
   options.precision.osci_reset = {.threshold = 1, .start = 0, .period = 6, .window = 5};
   EXPECT_TRUE(mentions(expect_same_bits(options, steps(6)), {"3 steps replayed"}));
 }

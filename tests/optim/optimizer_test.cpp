@@ -28,7 +28,8 @@ struct Driven {
   explicit Driven(const OptimizerOptions& options, const LossScaleOptions& scale = {1, 1, 1})
       : lr(options.lr),
         control(device(), options.clip, scale),
-        optimizer(with_gradients(*shards).units, options, {shards->mesh.world(), shards->mesh.world()}, DType::bf16) {}
+        optimizer(with_gradients(*shards).units, options, {shards->mesh.world(), shards->mesh.world()},
+                  DType::bf16) {}
 
   kernels::StepState step(const Tensor& at_matrix, const Tensor& at_vector) {
     const float scale = control.backward_seed(1).item();
@@ -175,10 +176,14 @@ TEST(Schedule, WarmsUpInALineAndEndsAtTheMinimum) {
 
 TEST(Schedule, EachShapeFollowsItsFormula) {
   for (const auto& [name, rates] : std::map<std::string, Doubles>{{"linear", {0.5, 1, 0.6, 0.36, 0.32, 0.2}},
-                                                                 {"WSD", {0.5, 1, 1, 1, 0.6, 0.2}},
-                                                                 {"constant", {0.5, 1, 1, 1, 1, 1}}}) {
-    const Schedule schedule = schedule_named(name, 1, 110, {.warmup = 10, .min_lr = 0.2, .cooldown = 20.0 / 110});
-    EXPECT_TRUE(close(Doubles{schedule(5), schedule(10), schedule(60), schedule(90), schedule(95), schedule(110)}, rates, 1e-15)) << name;
+                                                                  {"WSD", {0.5, 1, 1, 1, 0.6, 0.2}},
+                                                                  {"constant", {0.5, 1, 1, 1, 1, 1}}}) {
+    const Schedule schedule =
+        schedule_named(name, 1, 110, {.warmup = 10, .min_lr = 0.2, .cooldown = 20.0 / 110});
+    EXPECT_TRUE(
+        close(Doubles{schedule(5), schedule(10), schedule(60), schedule(90), schedule(95), schedule(110)},
+              rates, 1e-15))
+        << name;
     EXPECT_EQ(schedule.steps(), 110);
   }
   EXPECT_TRUE(fails_with({"`schedule`", "wsd"}, [] { schedule_named("step", 1, 10); }));

@@ -1,11 +1,12 @@
-// Tests the precision options beyond one layer's rounding: per-layer and per-step overrides, the tail and master weights. It also tests the z-loss.
+// Tests the precision options beyond one layer's rounding: per-layer and per-step overrides, the tail and
+// master weights. It also tests the z-loss.
 #include <cmath>
 
 #include "autograd/ops.h"
 #include "autograd/precision_plan.h"
+#include "kernels/elementwise.h"
 #include "tests/support/layouts.h"
 #include "tests/support/reference_formats.h"
-#include "kernels/elementwise.h"
 
 namespace mantissa::test {
 namespace {
@@ -90,7 +91,8 @@ TEST(FallbackBlocks, KeepWholeBlocksAtTheEnd) {
   for (const Parameter* weight : model.parameters()) {
     const std::string layer = layer_name(*weight);
     const bool is_last = layer.starts_with("blocks.10.") || layer.starts_with("blocks.11.");
-    EXPECT_TRUE(layer.empty() || *plan.recipe_of(*weight) == Precision(is_last ? "bf16" : "mxfp4").recipe) << layer;
+    EXPECT_TRUE(layer.empty() || *plan.recipe_of(*weight) == Precision(is_last ? "bf16" : "mxfp4").recipe)
+        << layer;
   }
 }
 
@@ -101,15 +103,20 @@ TEST(ZLoss, ChangesTheGradientAndNotTheLoss) {
   for (const auto& [preset, tolerance] : {std::pair("fp32", 1e-5), {"bf16", 1e-2}}) {
     for (const bool fused : {false, true}) {
       struct Head : Module {
-        Parameter weight{this, "weight", {kClasses, 1}, copy_of(kernels::converted(random_tensor({kClasses}, 1, DType::bf16, 2), DType::fp32).to(Device::cpu))};
+        Parameter weight{this,
+                         "weight",
+                         {kClasses, 1},
+                         copy_of(kernels::converted(random_tensor({kClasses}, 1, DType::bf16, 2), DType::fp32)
+                                     .to(Device::cpu))};
       } head;
       const World world;
       Engine engine(world, head, {.precision = Precision(preset), .z_loss = kZ});
       Doubles expected = weights_of(head);
-      const StepReport report = engine.step({tensor_of({1, 1}, {1}), ids_of({1}, {3})}, [&](const Batch& batch) {
-        const Logits logits{batch.inputs, &head.weight};
-        return fused ? cross_entropy(logits, batch.targets) : cross_entropy(Var(logits), batch.targets);
-      });
+      const StepReport report =
+          engine.step({tensor_of({1, 1}, {1}), ids_of({1}, {3})}, [&](const Batch& batch) {
+            const Logits logits{batch.inputs, &head.weight};
+            return fused ? cross_entropy(logits, batch.targets) : cross_entropy(Var(logits), batch.targets);
+          });
       double total = 0;
       for (const double logit : expected) total += std::exp(logit);
       EXPECT_NEAR(report.loss(), std::log(total) - expected[3], 1e-5);
