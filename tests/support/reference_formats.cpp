@@ -205,18 +205,22 @@ Matrix best_of_scales(const Matrix& x, float amax, bool searches) {
     for (const int step : {-1, 1, 4, 5, 6}) {
       if (searches) scales.push_back(e4m3.values()[std::clamp<int64_t>(plain + step, 0, 126)]);
     }
-    const auto rounded = [&](double value, double scale) {
-      return scale == 0
-                 ? 0
-                 : element.round(static_cast<float>(value) * (1 / (static_cast<float>(scale) * whole))) *
-                       scale * whole;
+    const auto steps = [&](double value, double scale) {
+      return scale == 0 ? 0
+                        : scale * element.round(static_cast<float>(value) *
+                                                (1 / (static_cast<float>(scale) * whole)));
     };
+    // BF16 values often make two errors equal but for rounding, so these are summed in FP32, as the library's
+    // are.
     const double best = std::ranges::min(scales, {}, [&](double scale) {
-      double error = 0;
-      for (const double value : block) error += std::pow(rounded(value, scale) - value, 2);
-      return error;
+      float sum = 0;
+      for (const double value : block) {
+        const auto error = static_cast<float>(static_cast<float>(value) * multiplier - steps(value, scale));
+        sum = std::fma(error, error, sum);
+      }
+      return sum;
     });
-    for (double& value : block) value = rounded(value, best);
+    for (double& value : block) value = steps(value, best) * whole;
   });
 }
 
