@@ -120,6 +120,8 @@ __global__ void __launch_bounds__(kMostThreads<Type>)
   const float gain =
       kernels::z_loss_gain(task.z_loss, fmaf(row.shift, std::numbers::ln2_v<float>, logf(row.total)));
   const float factor = *task.upstream / row.total, of_weights = factor * gain;
+  // Found before the loop, whose registers it would otherwise crowd with all its terms.
+  const float of_target = ignored ? 0 : (row.weight(chosen) * gain - row.total) * factor;
   const float multiplier = task.codes.multiplier();
   const auto write = [&](int column, const Pack& gradients) {
     const Stored rounded = Bf16s::encode(gradients);
@@ -140,7 +142,7 @@ __global__ void __launch_bounds__(kMostThreads<Type>)
 
   __syncthreads();
   if (threadIdx.x != 0) return;
-  const Stored at_target = Bf16s::encode({ignored ? 0 : (row.weight(chosen) * gain - row.total) * factor});
+  const Stored at_target = Bf16s::encode({of_target});
   if constexpr (ToCodes) {
     const float value = Bf16s::decode(at_target)[0];
     if (valid && !ignored) task.codes.write_one(start + target, value, multiplier);
