@@ -46,6 +46,10 @@ std::string in_words(const Recipe& recipe) {
       recipe.backward_from_rounded ? " Both start from the operands that forward rounded." : "");
 }
 
+void add_if(std::vector<std::string>& sentences, bool applies, std::string sentence) {
+  if (applies) sentences.push_back(std::move(sentence));
+}
+
 }  // namespace
 
 std::vector<std::string> in_words(const Precision& precision) {
@@ -63,17 +67,17 @@ std::vector<std::string> in_words(const Precision& precision) {
         change.layers.empty() ? "those layers" : fmt::to_string(fmt::join(change.layers, " and ")),
         in_words(change.recipe)));
   }
-  const auto add_if = [&](bool applies, std::string sentence) {
-    if (applies) sentences.push_back(std::move(sentence));
-  };
-  add_if(precision.qat_start > 1, fmt::format("Quantisation starts at step {}.", precision.qat_start));
-  add_if(precision.fallback_tail > 0, fmt::format("The last {:g}% of the linear layers stay in {}.",
-                                                  100 * precision.fallback_tail, fallback));
-  add_if(!precision.exclude.empty(),
+
+  add_if(sentences, precision.qat_start > 1,
+         fmt::format("Quantisation starts at step {}.", precision.qat_start));
+  add_if(sentences, precision.fallback_tail > 0,
+         fmt::format("The last {:g}% of the linear layers stay in {}.", 100 * precision.fallback_tail,
+                     fallback));
+  add_if(sentences, !precision.exclude.empty(),
          fmt::format("The layers {} stay in {}.", fmt::join(precision.exclude, " and "), fallback));
-  add_if(precision.loss_scaling, "The loss is scaled dynamically.");
-  add_if(precision.gemm_epilogues, "GEMM epilogues apply any GELU to the unrounded sums.");
-  add_if(precision.pull.strength > 0,
+  add_if(sentences, precision.loss_scaling, "The loss is scaled dynamically.");
+  add_if(sentences, precision.gemm_epilogues, "GEMM epilogues apply any GELU to the unrounded sums.");
+  add_if(sentences, precision.pull.strength > 0,
          fmt::format("After {:g}% of the run, each update also pulls the weights toward their rounded "
                      "values, with a strength of {:g}.",
                      100 * precision.pull.start, precision.pull.strength));
@@ -83,26 +87,24 @@ std::vector<std::string> in_words(const Precision& precision) {
 
 std::vector<std::string> further_fields_in_words(const Precision& precision) {
   std::vector<std::string> sentences;
-  const auto add_if = [&](bool applies, std::string sentence) {
-    if (applies) sentences.push_back(std::move(sentence));
-  };
-  add_if(precision.osci_reset.threshold > 0,
+
+  add_if(sentences, precision.osci_reset.threshold > 0,
          fmt::format("After {:g}% of the run, weights that oscillate are reset every {} steps.",
                      100 * precision.osci_reset.start, precision.osci_reset.period));
-  add_if(precision.fallback_blocks > 0,
+  add_if(sentences, precision.fallback_blocks > 0,
          fmt::format("The model ends with {} in {}.", counted(precision.fallback_blocks, "block"),
                      describe(precision.fallback)));
   const DelayedScaling& scaling = precision.delayed_scaling;
-  add_if(scaling != DelayedScaling(),
+  add_if(sentences, scaling != DelayedScaling(),
          fmt::format("Delayed scales follow the largest value of the last {}, with a margin of {}.",
                      counted(scaling.rule == DelayedScaling::Rule::max ? scaling.history : 1, "step"),
                      scaling.margin));
   for (size_t index = 0; const GemmSpec& product : precision.attention.products()) {
-    add_if(product != GemmSpec(),
+    add_if(sentences, product != GemmSpec(),
            fmt::format("Attention's product for the {} rounds {}.", kAttentionProductNames[index++],
                        in_words(product, "left operand", "right one")));
   }
-  add_if(precision.attention.smooth_keys, "The keys' mean is subtracted first.");
+  add_if(sentences, precision.attention.smooth_keys, "The keys' mean is subtracted first.");
   return sentences;
 }
 
