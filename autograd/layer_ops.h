@@ -22,6 +22,7 @@ struct NormSpec {
   Parameter* bias = nullptr;  // optional
   bool centered = true;       // LayerNorm subtracts the mean, and RMSNorm does not
   float epsilon = 1e-5F;
+  bool zero_centered_gain = false;  // the norm multiplies by 1 + gain
 };
 
 struct Normed {
@@ -41,8 +42,7 @@ struct AttentionOptions {
   // than cuDNN's.
   Tensor key_mask{};
   std::optional<float> scale{};  // of the scores; by default 1 / sqrt(head size)
-  // The next two need `causal`. With a window, a query sees only that many keys, its own included, and a GPU
-  // takes our FP32 kernel too.
+  // The next two need `causal`. With a window, a query sees only that many keys, its own included.
   int64_t window = 0;
   Tensor document_starts{};  // optional, as in `Sequences`
 };

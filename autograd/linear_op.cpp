@@ -120,7 +120,7 @@ std::optional<kernels::OperandRequest> LinearResult::request() const {
 
 Var activate(const Var& x, const kernels::Activation& activation) {
   const kernels::Activated input{x.value(), activation};
-  return record(activation.gated ? "swiglu" : "activation", input.value(), {x},
+  return record(activation.gated && !activation.is_geglu() ? "swiglu" : "activation", input.value(), {x},
                 [input](const Tensor& gradient) { return std::vector{input.backward(gradient).value()}; });
 }
 

@@ -39,6 +39,11 @@ struct NormedInput {
 // norm can then quantise them for that layer.
 NormedInput add_and_norm_for(Parameter& weight, const Var& x, const Var& branch, const NormSpec& spec);
 
+// Normalises each query and key head of `qkv`. If tensor parallelism has dealt the heads to `ranks`, each
+// sees only a part of the gains' gradients, so they sum those.
+Var norm_heads(const Var& qkv, const Heads& heads, const NormSpec& queries, const NormSpec& keys,
+               const Communicator* ranks);
+
 // Lets backward fuse the quantisation of a linear layer's output gradient. It is kept in the `GradientSlot`
 // of the layer's output. If only one op reads that output, the op's backward may quantise the gradient, add
 // to the bias gradient, store the operands in `gradient`, and return an undefined tensor.

@@ -1,12 +1,10 @@
 #include "autograd/loss.h"
 
-#include <algorithm>
-
+#include "autograd/chunked_head.h"
 #include "autograd/forward_context.h"
 #include "autograd/layer_ops.h"
 #include "autograd/node.h"
 #include "autograd/ops.h"
-#include "autograd/precision_plan.h"
 #include "kernels/backend.h"
 #include "kernels/reduce.h"
 #include "kernels/softmax.h"
@@ -27,81 +25,22 @@ void check_targets(const Shape& inputs, const Tensor& targets) {
           targets.dtype());
 }
 
-// The head's GEMM fused with cross-entropy, in chunks of rows. Backward needs the logits, and they give the
-// loss too, so in training they are computed only once, in backward.
-class ChunkedHead {
- public:
-  ChunkedHead(const Logits& logits, const Tensor& targets)
-      : layer_(PrecisionPlan::layer_for(*logits.head)),
-        hidden_(logits.hidden.value()),
-        targets_(targets.flat()),
-        totals_(Tensor::zeros({2}, DType::fp32, hidden_.device())),
-        vocabulary_(logits.head->shape()[0]),
-        dtype_(autocast_dtype()),
-        logits_dtype_(PrecisionPlan::logits_dtype()) {}
+void check_logits(const Logits& logits, const Tensor& targets) {
+  check_targets(logits.hidden.shape(), targets);
+  require(logits.head != nullptr && logits.head->shape().rank() == 2, "the logits have no head");
+  require(logits.head->local_shape() == logits.head->shape(), "the head {} cannot be split over the ranks",
+          logits.head->name());
+}
 
-  const Tensor& totals() const { return totals_; }
-
-  void finish() {
-    if (!finished_) run({}, {});
-  }
-
-  Tensor backward(const Tensor& upstream) {
-    Tensor at_hidden = kernels::empty_like(hidden_);
-    run(upstream, at_hidden);
-    hidden_ = {};
-    return at_hidden;
-  }
-
- private:
-  void run(const Tensor& upstream, const Tensor& at_hidden) {
-    const int64_t rows = hidden_.rows();
-    const int64_t columns = layer_->padded_outputs();
-    const int64_t most_bytes = Logits::chunk_on(hidden_.device()) * size_of(DType::fp32);
-    const int64_t most_rows = std::max<int64_t>(most_bytes / size_of(logits_dtype_) / columns, 1);
-    // Chunks have nearly equal sizes, and large ones are rounded up to whole GEMM tiles.
-    const int64_t chunks = std::max<int64_t>(ceil_div(rows, most_rows), 1);
-    const int64_t chunk = round_up(ceil_div(rows, chunks), most_rows >= 1024 ? 128 : 1);
-    const Tensor losses = Tensor::empty({rows, 2}, DType::fp32, hidden_.device());
-    for (int64_t first = 0; first < rows; first += chunk) {
-      const int64_t count = std::min(chunk, rows - first);
-      const Tensor logits = Tensor::empty({count, columns}, logits_dtype_, hidden_.device());
-      const kernels::ColumnwiseOperand saved =
-          layer_->forward(hidden_.matrix().slice(first, count), nullptr, logits, upstream.defined());
-      const kernels::CrossEntropyArguments task{logits,
-                                                targets_.slice(first, count),
-                                                kIgnoredTarget,
-                                                losses.slice(first, count),
-                                                {},
-                                                upstream,
-                                                columns - vocabulary_,
-                                                {},
-                                                z_loss_};
-      upstream.defined() ? layer_->backward(gradient_of(task), saved, at_hidden.matrix().slice(first, count))
-                         : kernels::cross_entropy(task);
-    }
-    totals_.copy_from(kernels::sum(losses, 0));
-    current_context().hooks.inspect(totals_, "the result of", {"cross_entropy"});
-    finished_ = true;
-  }
-
-  // Returns the gradient of the logits, and writes the losses. The gradient overwrites the logits if their
-  // dtypes match.
-  Incoming gradient_of(kernels::CrossEntropyArguments task) const {
-    task.gradient = logits_dtype_ == dtype_ ? task.logits : kernels::empty_like(task.logits, dtype_);
-    if (const auto request = layer_->gradient_request(task.logits.shape(), true))
-      return kernels::cross_entropy(task, *request);
-    kernels::cross_entropy(task);
-    return task.gradient;
-  }
-
-  std::shared_ptr<QuantizedLinear> layer_;
-  Tensor hidden_, targets_, totals_;
-  int64_t vocabulary_;
-  DType dtype_, logits_dtype_;
-  float z_loss_ = current_context().z_loss;
-  bool finished_ = false;
-};
+Loss chunked_loss(const Logits& logits, const Tensor& targets, const Logits* teacher) {
+  check_logits(logits, targets);
+  const auto head = std::make_shared<ChunkedHead>(logits, targets, teacher);
+  const auto backward = [head](std::span<const Tensor> arrived) {
+    return std::vector{head->backward(arrived[0])};
+  };
+  return {record_many({"head", logits.head}, {entry(head->totals(), 0)}, {logits.hidden}, backward)[0],
+          entry(head->totals(), 1), [head] { head->finish(); }};
+}
 
 }  // namespace
 
@@ -136,7 +75,7 @@ Loss operator+(const Loss& loss, const Var& penalty) {
 
 Logits::operator Var() const {
   require(head != nullptr, "the logits have no head");
-  return linear(hidden, *head);
+  return capped(linear(hidden, *head), cap);
 }
 
 Loss cross_entropy(const Var& logits, const Tensor& targets) {
@@ -154,16 +93,12 @@ Loss cross_entropy(const Var& logits, const Tensor& targets) {
 }
 
 Loss cross_entropy(const Logits& logits, const Tensor& targets) {
-  check_targets(logits.hidden.shape(), targets);
-  require(logits.head != nullptr && logits.head->shape().rank() == 2, "the logits have no head");
-  require(logits.head->local_shape() == logits.head->shape(), "the head {} cannot be split over the ranks",
-          logits.head->name());
-  const auto head = std::make_shared<ChunkedHead>(logits, targets);
-  const auto backward = [head](std::span<const Tensor> arrived) {
-    return std::vector{head->backward(arrived[0])};
-  };
-  return {record_many({"head", logits.head}, {entry(head->totals(), 0)}, {logits.hidden}, backward)[0],
-          entry(head->totals(), 1), [head] { head->finish(); }};
+  return chunked_loss(logits, targets, nullptr);
+}
+
+Loss kl_divergence(const Logits& student, const Logits& teacher, const Tensor& targets) {
+  check_logits(teacher, targets);
+  return chunked_loss(student, targets, &teacher);
 }
 
 Loss mse(const Var& predictions, const Var& targets) {

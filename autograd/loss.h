@@ -46,6 +46,7 @@ struct Logits {
 
   Var hidden;
   Parameter* head = nullptr;
+  float cap = 0;  // unless it is 0, each product x becomes cap × tanh(x / cap)
 
   operator Var() const;
 };
@@ -53,6 +54,11 @@ struct Logits {
 // `targets` is int32, and has the shape of the logits without their last axis.
 Loss cross_entropy(const Var& logits, const Tensor& targets);
 Loss cross_entropy(const Logits& logits, const Tensor& targets);
+
+// The KL divergence from the teacher's distribution to the student's, at each position whose target is not
+// ignored. Both heads run in chunks of rows, the teacher's in the dtype of its hidden state. The teacher gets
+// no gradient.
+Loss kl_divergence(const Logits& student, const Logits& teacher, const Tensor& targets);
 
 // The mean squared error, in FP32.
 Loss mse(const Var& predictions, const Var& targets);

@@ -1,7 +1,9 @@
 #include "autograd/forward_context.h"
 #include "autograd/linear_op.h"
+#include "autograd/ops.h"
 #include "autograd/precision_plan.h"
 #include "kernels/backend.h"
+#include "kernels/layout.h"
 #include "kernels/norm.h"
 
 namespace mantissa {
@@ -9,8 +11,9 @@ namespace {
 
 kernels::NormWeights weights_of(const NormSpec& spec) {
   require(spec.gain != nullptr, "norm: there is no gain");
-  return {spec.gain->value(), spec.bias != nullptr ? spec.bias->value() : Tensor(), spec.centered,
-          spec.epsilon};
+  const Tensor gain = spec.gain->value();
+  return {spec.zero_centered_gain ? (Var(gain) + 1).value() : gain,
+          spec.bias != nullptr ? spec.bias->value() : Tensor(), spec.centered, spec.epsilon};
 }
 
 struct NormBackward {
@@ -37,6 +40,40 @@ struct NormBackward {
   DType branch_dtype;
 };
 
+// The queries' or the keys' columns of `qkv`, with what their norm saves for backward.
+struct HeadNorm {
+  // Those columns of `all`, with a row for each head of each token.
+  Tensor heads_of(const Tensor& all) const {
+    const Tensor own = Tensor::empty({all.rows(), columns}, all.dtype(), all.device());
+    kernels::copy_along(1, columns, all.matrix(), first, own, 0);
+    const int64_t size = spec.gain->shape()[0];
+    return own.reshape({own.elements() / size, size});
+  }
+
+  void put(const Tensor& heads, const Tensor& all) const {
+    kernels::copy_along(1, columns, heads.reshape({all.rows(), columns}), 0, all.matrix(), first);
+  }
+
+  Tensor backward(const Tensor& gradient, const Communicator* ranks) const {
+    const Tensor total = spec.gain->gradient();
+    const bool is_partial = total.defined() && ranks != nullptr;
+    const kernels::NormGradients gradients{
+        .normed = heads_of(gradient),
+        .input = kernels::empty_like(input),
+        .gain = is_partial ? Tensor::zeros(total.shape(), DType::fp32, total.device()) : total};
+    kernels::norm_backward(input, statistics, weights_of(spec), gradients);
+    if (is_partial) {
+      ranks->all_reduce_sum(gradients.gain);
+      kernels::binary(kernels::Binary::add, total, gradients.gain, total);
+    }
+    return gradients.input;
+  }
+
+  NormSpec spec;
+  int64_t first, columns;
+  Tensor input{}, statistics{};
+};
+
 Normed recorded(const Var& x, const Var& branch, const NormSpec& spec, const kernels::NormOutputs& out) {
   const DType branch_dtype = branch.needs_gradient() ? branch.dtype() : out.input.dtype();
   current_context().hooks.show_activation(*spec.gain, out.input);
@@ -52,6 +89,26 @@ Normed add_and_norm(const Var& x, const Var& branch, const NormSpec& spec) {
   return recorded(x, branch, spec,
                   kernels::norm(x.value(), branch.value(), weights_of(spec), autocast_dtype(),
                                 PrecisionPlan::residual_dtype()));
+}
+
+Var norm_heads(const Var& qkv, const Heads& heads, const NormSpec& queries, const NormSpec& keys,
+               const Communicator* ranks) {
+  std::array norms{HeadNorm{queries, 0, heads.query_columns()},
+                   HeadNorm{keys, heads.query_columns(), heads.key_columns()}};
+  const Tensor out = qkv.value().clone();
+  for (HeadNorm& norm : norms) {
+    const kernels::NormOutputs result =
+        kernels::norm(norm.heads_of(out), {}, weights_of(norm.spec), out.dtype());
+    norm.put(result.normed, out);
+    norm.input = result.input;
+    norm.statistics = result.statistics;
+  }
+  const auto backward = [norms, ranks](std::span<const Tensor> arrived) {
+    const Tensor gradient = arrived[0].clone();
+    for (const HeadNorm& norm : norms) norm.put(norm.backward(arrived[0], ranks), gradient);
+    return std::vector{gradient};
+  };
+  return record_many({"norm", queries.gain, keys.gain}, {out}, {qkv}, backward)[0];
 }
 
 NormedInput add_and_norm_for(Parameter& weight, const Var& x, const Var& branch, const NormSpec& spec) {

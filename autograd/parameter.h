@@ -22,6 +22,7 @@ Initializer normal(float deviation);
 Initializer constant(float value);
 Initializer copy_of(Tensor values);
 
+class FixedGrid;
 class Parameter;
 class ParameterStorage;
 struct PackedWeight;
@@ -130,6 +131,7 @@ class Parameter : NonCopyable {
   bool head_ = false;
   std::optional<QuantSpec> packed_format_;
   std::function<PackedWeight()> packed_source_;  // if set, used instead of the initializer
+  std::shared_ptr<const FixedGrid> grid_;
   std::shared_ptr<ParameterStorage> storage_;
 };
 

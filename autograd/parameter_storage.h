@@ -28,6 +28,24 @@ class ParameterStorage {
   static void move_in(Parameter& parameter, std::shared_ptr<ParameterStorage> storage,
                       const Shape& local_shape, uint64_t seed);
 
+  // The parameter's current or starting values, dequantised if it is packed. It then counts as packed no
+  // longer, so that `assign` can give it a changed copy.
+  static Initializer take_values(Parameter& parameter);
+  // Gives `to` the starting values of `from`, packed or not, and its grid.
+  static void pass_on(Parameter& from, Parameter& to);
+  // The weight that a parameter without values will be packed as. It is null unless a packed folder gives it.
+  static const std::function<PackedWeight()>& packed_source(const Parameter& parameter) {
+    return parameter.packed_source_;
+  }
+  // Frees the values of a parameter that will not be used again.
+  static void release(Parameter& parameter) { parameter.storage_ = nullptr; }
+
+  // The grid that quantisation-aware training keeps for a linear layer's weight, or null.
+  static const std::shared_ptr<const FixedGrid>& grid(const Parameter& parameter) { return parameter.grid_; }
+  static void set_grid(Parameter& parameter, std::shared_ptr<const FixedGrid> grid) {
+    parameter.grid_ = std::move(grid);
+  }
+
   // These two return flat tensors: this rank's part of the parameter, followed by any zero padding.
   virtual Tensor value(DType dtype) = 0;
   virtual Tensor gradient() = 0;
@@ -66,6 +84,10 @@ bool any_is_spread(const std::vector<Parameter*>& parameters);
 inline Tensor leading(const Tensor& flat, const Shape& shape) {
   return flat.slice(0, shape.elements()).reshape(shape);
 }
+
+// An initializer for values that can only be made all at once, as an FP32 tensor on the CPU. It keeps that
+// tensor from one range to the next, until it has given the last element.
+Initializer made_whole(std::function<Tensor(const RandomStream&)> make);
 
 // Initializers run on the CPU, so that every device starts from the same bits.
 void initialize(const Tensor& flat, const Initializer& values, const Noise& noise);

@@ -9,6 +9,7 @@
 #include "kernels/backend.h"
 #include "kernels/layout.h"
 #include "kernels/reduce.h"
+#include "precision/fixed_grid.h"
 
 namespace mantissa {
 namespace {
@@ -321,6 +322,12 @@ Tensor QuantizedLinear::forward_grid(const Tensor& weight) const {
 QuantizedTensor QuantizedLinear::as_exported(const Tensor& master) const {
   const ParameterStorage& storage = ParameterStorage::of(weight_);
   const kernels::QuantizeRequest cast = request_for(weights_.first, master.shape(), false);
+  if (const auto& grid = ParameterStorage::grid(weight_); grid && grid->suits(cast.spec)) {
+    const QuantizedTensor whole = grid->round(storage.joined(master), cast.options.non_finite);
+    return storage.split_over() == nullptr
+               ? whole
+               : QuantizedTensor::plain(storage.own_part(kernels::dequantize(whole)));
+  }
   const auto& [rows, columns] = cast.spec.block;
   const Communicator* across = ranks_along(Split::Along::inputs);
   const bool blocks_are_whole =

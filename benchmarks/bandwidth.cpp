@@ -100,8 +100,8 @@ void add_activations(const Table& table) {
   table.add("GELU", times(4, x), [&] { kernels::unary(kernels::Unary::gelu_tanh, x); });
   table.add("GELU backward", times(6, x),
             [&] { kernels::unary_backward(kernels::Unary::gelu_tanh, x, gradient); });
-  table.add("SwiGLU", times(3, x), [&] { kernels::swiglu(x); });
-  table.add("SwiGLU backward", times(5, x), [&] { kernels::swiglu_backward(x, half); });
+  table.add("SwiGLU", times(3, x), [&] { kernels::glu(kernels::Unary::silu, x); });
+  table.add("SwiGLU backward", times(5, x), [&] { kernels::glu_backward(kernels::Unary::silu, x, half); });
   const Tensor bias_gradient = table.zeros({3072});
   table.add("bias gradient", times(2, x), [&] { kernels::add_rows_to(x, bias_gradient); });
   const Tensor cos_sin = table.random({32, 128});

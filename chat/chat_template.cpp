@@ -33,10 +33,8 @@ MarkedTokens unmarked(std::string_view text, Encoder& encoder, bool all_are_targ
   return tokens;
 }
 
-bool is_added(const Tokenizer& tokenizer, const std::string& text) {
-  const Tokenizer::Tables* tables = tokenizer.tables();
-  return tables != nullptr &&
-         (tables->in_raw_text.all().contains(text) || tables->in_normalized_text.all().contains(text));
+bool is_added(const Tokenizer& tokenizer, int32_t id) {
+  return tokenizer.tables() != nullptr && tokenizer.tables()->added.contains(id);
 }
 
 bool is_blank(const Tokenizer& tokenizer, int32_t id) {
@@ -102,8 +100,8 @@ std::optional<int32_t> ChatTemplate::token_after_an_answer(bool is_last) const {
   if (answer == std::string::npos) return {};
   for (const int32_t id : tokenizer_.encode(std::string_view(text).substr(answer + kAnswer.size()))) {
     if (is_blank(tokenizer_, id)) continue;
-    const std::string spelling = tokenizer_.decode({&id, 1});
-    return is_added(tokenizer_, spelling) || spelling == kEndOfAnswer ? std::optional(id) : std::nullopt;
+    return is_added(tokenizer_, id) || tokenizer_.decode({&id, 1}) == kEndOfAnswer ? std::optional(id)
+                                                                                   : std::nullopt;
   }
   return {};
 }

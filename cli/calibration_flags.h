@@ -15,8 +15,13 @@ struct CalibrationFlags {
   void add_to(std::vector<Flag>& flags);
   // Call it if there is no calibration.
   void note_idle(Status& status) const;
-  // Returns batches of windows that are spread evenly over the data.
-  Batches open(const ModelFolder& folder, Device device, Status& status) const;
+  struct Windows {
+    Batches calibration;  // spread evenly over the data
+    // A few thousand tokens with their targets, from between the calibration's windows if the data is long
+    // enough.
+    Batches trial;
+  };
+  Windows open(const ModelFolder& folder, Device device, Status& status, bool calibrates = true) const;
 };
 
 }  // namespace mantissa::cli

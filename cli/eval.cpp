@@ -13,19 +13,22 @@
 #include "core/device_runtime.h"
 #include "core/json.h"
 #include "core/text.h"
+#include "data/packing.h"
 #include "data/samples.h"
 #include "nn/kv_cache.h"
 #include "parallel/together.h"
 #include "train/engine.h"
 #include "workflows/data_settings.h"
+#include "workflows/divergence.h"
 #include "workflows/idle_settings.h"
 #include "workflows/precision_choice.h"
+#include "workflows/teacher.h"
 
 namespace mantissa::cli {
 namespace {
 
 struct Arguments {
-  std::string model, adapter;
+  std::string model, adapter, reference;
 
   std::optional<int64_t> context, tokens;
   std::string kv_cache;
@@ -38,6 +41,7 @@ struct Arguments {
 struct Result {
   Evaluation evaluation;
   double cache_bytes_per_token = 0;
+  Divergence divergence;
 };
 
 Result measure(const Arguments& arguments, const World& world) {
@@ -46,16 +50,27 @@ Result measure(const Arguments& arguments, const World& world) {
       precision_named(arguments.precision, ConfigFile(arguments.config_file, arguments.flags).config())
           .at_end();
   Status status(world);
-  const ModelFolder folder = status.open_model(arguments.model);
+  const ModelFolder folder = status.open_model(arguments.model, arguments.adapter);
   const TransformerConfig& config = folder.config();
-  const int64_t context = arguments.context.value_or(config.context);
+  std::optional<ModelFolder> reference_folder;
+  if (!arguments.reference.empty()) reference_folder = open_model(arguments.reference, world.is_first());
+  const int64_t context = arguments.context.value_or(
+      std::min(config.context, reference_folder ? reference_folder->config().context : INT64_MAX));
   require_context_fits(context, config);
   if (!arguments.kv_cache.empty()) KvCache(1, arguments.kv_cache).clear();  // refuses an unknown format early
   const int64_t pass = sequences_per_pass(context, device);
   estimates::Workload work{config, precision, context, pass};
   work.frozen = estimates::Frozen::of(folder);
-  require_memory(device, estimates::evaluation_bytes(work, device), world.communicator().ranks_on_node(),
-                 "evaluating " + arguments.model, "try a shorter --context");
+  double bytes = estimates::evaluation_bytes(work, device);
+  if (reference_folder) {
+    require_teacher_fits("--reference", *reference_folder, config.vocab, context);
+    require_same_tokens("--reference", *reference_folder, folder);
+    work = {reference_folder->config(), Precision("fp32"), context, pass};
+    work.frozen = estimates::Frozen::of(*reference_folder);
+    bytes += estimates::evaluation_bytes(work, device);
+  }
+  require_memory(device, bytes, world.communicator().ranks_on_node(), "evaluating " + arguments.model,
+                 "try a shorter --context");
   DataOpener opener(arguments.flags, config.vocab, &folder, world, status.feedback());
   const Dataset data = opener.data();
   opener.note_idle_settings();
@@ -72,13 +87,14 @@ Result measure(const Arguments& arguments, const World& world) {
     require_same_on_all_ranks(
         world, {{"--model", fingerprint_of_weights(arguments.model)},
                 {"--adapter", arguments.adapter.empty() ? "" : fingerprint_of_weights(arguments.adapter)},
+                {"--reference", reference_folder ? fingerprint_of_weights(arguments.reference) : ""},
                 {"--data", data.checksum()},
                 {"--context", std::to_string(context)},
                 {"--eval-tokens", std::to_string(arguments.tokens.value_or(0))},
                 {"--kv-cache", arguments.kv_cache},
                 {"--precision", fmt::to_string(fmt::join(analysis::in_words(precision), " "))}});
   }
-  const std::unique_ptr<LanguageModel> loaded = load_frozen(folder, arguments.adapter);
+  const std::unique_ptr<LanguageModel> loaded = load_frozen(folder);
   LanguageModel& model = *loaded;
   Engine engine(world, model, {.precision = precision, .device = device});
   status.say_hardware(device, arguments.flags.device());
@@ -92,31 +108,44 @@ Result measure(const Arguments& arguments, const World& world) {
   if (lower_case(arguments.kv_cache).starts_with("kivi") && context <= 128)
     status.note("KIVI keeps up to 64 of the newest tokens in FP16, which is much of so short a --context");
 
+  std::optional<Teacher> reference;
+  if (reference_folder) reference.emplace(*reference_folder, device, DType::fp32);
   Result result;
-  result.evaluation = engine.evaluate(status.with_progress(batches), [&](const Batch& batch) {
-    if (arguments.kv_cache.empty()) return next_token_loss(model, batch);
+  const auto logits_of = [&](const Batch& batch) {
+    if (arguments.kv_cache.empty()) return model(batch.inputs, sequences_of(batch));
     KvCache cache(context, arguments.kv_cache);
     const Logits logits = model(batch.inputs, cache);
     result.cache_bytes_per_token =
         static_cast<double>(cache.bytes()) / static_cast<double>(batch.inputs.elements());
-    return cross_entropy(logits, batch.targets);
+    return logits;
+  };
+  result.evaluation = engine.evaluate(status.with_progress(batches), [&](const Batch& batch) {
+    const Logits logits = logits_of(batch);
+    return reference ? result.divergence.add(logits, (*reference)(batch), batch.targets)
+                     : cross_entropy(logits, batch.targets);
   });
+  if (reference) result.divergence.sum_over(world);
   return result;
 }
 
 void evaluate(const Arguments& arguments, const World& world) {
-  const auto [result, cache_bytes] = measure(arguments, world);
+  const auto [result, cache_bytes, divergence] = measure(arguments, world);
   require(result.non_finite.empty(), "the loss is non-finite; the first non-finite tensor is {}",
           result.non_finite);
+  const double kl = divergence.kl();
   if (!world.is_first()) return;
   const double perplexity = std::exp(result.loss);
   if (arguments.json) {
     Json json{{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.count}};
     if (cache_bytes > 0) json["kv_bytes_per_token"] = cache_bytes;
+    if (!arguments.reference.empty())
+      json.update({{"kl", kl}, {"top1_agreement", divergence.top1_agreement()}});
     return fmt::print("{}\n", to_text(json));
   }
   fmt::print("loss {:.6f}\nperplexity {:.4f}\ntokens {}\n", result.loss, perplexity, result.count);
   if (cache_bytes > 0) fmt::print("kv_bytes_per_token {:.0f}\n", cache_bytes);
+  if (!arguments.reference.empty())
+    fmt::print("kl {:.6f}\ntop1_agreement {:.4f}\n", kl, divergence.top1_agreement());
 }
 
 }  // namespace
@@ -128,6 +157,9 @@ Command eval_command() {
            arguments->model),
       flag("--adapter", "DIR", "a LoRA adapter to apply", arguments->adapter),
 
+      flag("--reference", "DIR",
+           "also measure the KL divergence from this model, and how often both pick the same token",
+           arguments->reference),
       flag("--context", "N", "tokens in a sequence (default: the model's)", arguments->context),
       flag("--eval-tokens", "N", "most tokens to measure (default: all)", arguments->tokens),
       flag("--kv-cache", "FORMAT", "attend through a cache in bf16, fp16, fp8, int8, fp4, kivi4 or kivi2",

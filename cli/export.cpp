@@ -25,7 +25,7 @@ void run(const Arguments& arguments, const World& world) {
   const OutputFile claim(arguments.out, inputs_of(arguments.model, arguments.calibration.paths()));
   GgufOptions options{arguments.type, std::filesystem::path(arguments.out).stem()};
   if (!arguments.calibration.paths().empty()) {
-    options.calibration = arguments.calibration.open(folder, device, status);
+    options.calibration = arguments.calibration.open(folder, device, status).calibration;
     options.device = device;
   } else {
     arguments.calibration.note_idle(status);

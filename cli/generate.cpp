@@ -118,11 +118,11 @@ void run(const Arguments& arguments, const World& world) {
   const Device device = choose_hardware(world, arguments.flags);
   if (!world.is_first()) return;
   Status status(world);
-  const ModelFolder folder = status.open_model(arguments.model);
+  const ModelFolder folder = status.open_model(arguments.model, arguments.adapter);
   const TextFormat text = arguments.chat ? text_format_of(&folder) : TextFormat();
   const Tokenizer tokenizer = arguments.chat ? text.tokenizer : folder.tokenizer();
   require(
-      folder.has_tokenizer() || folder.config().vocab <= 2 * tokenizer.size(),
+      folder.has_tokenizer() || (folder.takes_text() && folder.config().vocab <= 2 * tokenizer.size()),
       "{} has a vocabulary of {} but no tokenizer.json, so its tokens have no text; copy that file into it",
       arguments.model, folder.config().vocab);
   const std::string given = arguments.prompt.value_or("");
@@ -148,14 +148,20 @@ void run(const Arguments& arguments, const World& world) {
     status.note_idle(is_set && options.sampling.temperature == 0, name,
                      "--temperature 0 always takes the likeliest token");
 
-  const std::unique_ptr<LanguageModel> loaded = load_frozen(folder, arguments.adapter);
+  const std::unique_ptr<LanguageModel> loaded = load_frozen(folder);
   LanguageModel& model = *loaded;
   model.initialize(1, device, options.precision.compute);
 
   std::optional<Clock::time_point> first_token;
+  // A text loses the space that its tokenizer puts first, but a continuation keeps it.
+  const bool continues = !arguments.chat && !given.empty();
+  bool has_begun = continues;
+  const auto text_of = [&](std::span<const int32_t> ids, bool follows) {
+    return follows ? tokenizer.decode_continuation(ids) : tokenizer.decode(ids);
+  };
   options.on_token = [&](int32_t token) {
     if (!first_token) first_token = Clock::now();
-    if (!arguments.json) write_now(tokenizer.decode({&token, 1}));
+    if (!arguments.json) write_now(text_of({&token, 1}, std::exchange(has_begun, true)));
   };
   if (converses) {
     while (const std::optional<std::string> question = next_question()) {
@@ -167,6 +173,7 @@ void run(const Arguments& arguments, const World& world) {
       }
       const std::vector<int32_t> answer = generate(model, asked, options);
       write_now("\n");
+      has_begun = false;
       conversation->answer(tokenizer.decode(answer), status);
       ++options.sampling.seed;  // or every answer would take the same draws
     }
@@ -181,7 +188,7 @@ void run(const Arguments& arguments, const World& world) {
     return;
   }
   const double rate = first_token ? static_cast<double>(tokens.size() - 1) / seconds_since(*first_token) : 0;
-  fmt::print("{}\n", to_text({{"text", echoed + tokenizer.decode(tokens)},
+  fmt::print("{}\n", to_text({{"text", echoed + text_of(tokens, continues)},
                               {"prompt_ids", prompt},
                               {"ids", tokens},
                               {"tokens_per_s", rate},

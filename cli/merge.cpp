@@ -18,17 +18,16 @@ void merge(const Arguments& arguments, const World& world) {
   const Device device = choose_hardware(world, arguments.hardware);
   if (!world.is_first()) return;
   Status status(world);
-  const ModelFolder folder = status.open_model(arguments.model);
-  require(!arguments.adapter.empty() || folder.is_quantized() || is_checkpoint(arguments.model),
+  const ModelFolder folder = status.open_model(arguments.model, arguments.adapter);
+  require(folder.has_adapter() || folder.is_quantized() || is_checkpoint(arguments.model),
           "name an adapter's folder with --adapter");
   OutputFolder out(arguments.out);
   const DType dtype = dtype_to_save(arguments.dtype, folder);
-  const std::unique_ptr<LanguageModel> model = load_frozen(folder, arguments.adapter);
+  const std::unique_ptr<LanguageModel> model = load_frozen(folder);
   model->initialize(1, device);
-  out.save(*model, {.dtype = dtype,
-                    .extras = folder.extras(),
-                    .unpack = true,
-                    .qat_formats = arguments.adapter.empty() ? folder.qat_formats() : LayerFormats()});
+  out.write(*model,
+            {.dtype = dtype, .extras = folder.extras(), .unpack = true, .qat_formats = folder.qat_formats()});
+  out.keep();
   if (arguments.json)
     return fmt::print("{}\n", to_text({{"bytes", ModelFolder(arguments.out).weight_bytes()}}));
   fmt::print("model saved in {}\n", arguments.out);

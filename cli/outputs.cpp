@@ -4,6 +4,7 @@
 
 #include "autograd/forward_context.h"
 #include "core/named_table.h"
+#include "models/hf/tensor_names.h"
 #include "workflows/run_folder.h"
 
 namespace mantissa::cli {
@@ -95,13 +96,14 @@ OutputFolder::~OutputFolder() {
   if (!is_saved_ && !existed_) remove(out_, ignored);
 }
 
-void OutputFolder::save(LanguageModel& model, const SaveOptions& options) {
-  for (const Parameter* parameter : model.parameters())
-    require(parameter->is_packed() || all_finite(parameter->value()), "{} has non-finite values",
-            parameter->name());
+void OutputFolder::write(LanguageModel& model, const SaveOptions& options) {
+  for (const StoredParameter& stored : stored_parameters(model)) {
+    const bool stays_packed = stored.parameter->is_packed() && !options.unpack;
+    require(stays_packed || all_finite(merged_value(stored)), "{} has non-finite values",
+            stored.parameter->name());
+  }
   lock_.require_in_place();
   save_model(model, out_, options);
-  is_saved_ = true;
 }
 
 DType dtype_to_save(const std::string& name, const ModelFolder& folder) {

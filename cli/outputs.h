@@ -24,13 +24,14 @@ class OutputFile : NonCopyable {
 std::vector<std::filesystem::path> inputs_of(const std::filesystem::path& model,
                                              const std::vector<std::string>& data);
 
-// A new or empty folder for a model. Unless `save` succeeds, whatever was written is removed again.
+// A new or empty folder for a model. Unless `keep` is called, whatever was written is removed again.
 class OutputFolder : NonCopyable {
  public:
   explicit OutputFolder(const std::filesystem::path& out);
   ~OutputFolder();
 
-  void save(LanguageModel& model, const SaveOptions& options);
+  void write(LanguageModel& model, const SaveOptions& options);
+  void keep() { is_saved_ = true; }
 
  private:
   std::filesystem::path out_;

@@ -1,6 +1,5 @@
 #include <map>
 
-#include "autograd/parameter_storage.h"
 #include "cli/calibration_flags.h"
 #include "cli/format_flags.h"
 #include "cli/outputs.h"
@@ -9,9 +8,8 @@
 #include "core/check.h"
 #include "core/json.h"
 #include "core/text.h"
-#include "models/family.h"
-#include "models/hf/packing_config.h"
-#include "precision/packed_weight.h"
+#include "quant/other_engines.h"
+#include "workflows/divergence.h"
 
 namespace mantissa::cli {
 namespace {
@@ -59,43 +57,13 @@ void note_idle_flags(const Arguments& arguments, const CompressOptions& options,
   with_method(arguments.in_order && !compensates, "--no-activation-order");
   with_method(arguments.smoothing && method != CompressMethod::smoothquant, "--smoothing");
   with_method(arguments.outliers && method != CompressMethod::atom, "--outliers");
-  with_method(!arguments.calibration.paths().empty() && !options.needs_calibration(), "--data");
-  if (!options.needs_calibration()) arguments.calibration.note_idle(status);
+  if (arguments.calibration.paths().empty()) arguments.calibration.note_idle(status);
   status.note_idle(flags.group_size && format.weights.block_scale != BlockScale::fp32, "--group-size",
                    "this format's blocks have a fixed size");
   status.note_idle(!flags.scale_rule.empty() && format.weights.block_scale != BlockScale::e8m0,
                    "--scale-rule", "the weights are not in an MX format");
   status.note_idle(!flags.activation_scale.empty() && !format.inputs, "--activation-scale",
                    "the activations are not rounded");
-}
-
-// Says why other inference engines cannot load the saved folder. Empty if they can.
-std::string obstacle_to_engines(const LanguageModel& model) {
-  for (const Parameter* weight : model.parameters()) {
-    const std::optional<PackedWeight> packed = ParameterStorage::of(*weight).packed();
-    if (!packed) continue;
-    if (family_of(model.config().arch).stores_transposed)
-      return "compressed-tensors has no packed form of GPT-2's Conv1D layers; `mantissa export` makes a GGUF "
-             "file";
-    if (LayerPacking::of(*packed).storage == Storage::own)
-      return "compressed-tensors has no such format; it has int4, int8, fp8, the MX floats and nvfp4";
-    const QuantizedTensor& matrix = packed->pieces[0].matrix;
-    if (const int64_t group = matrix.spec.block.columns; group > 1 && matrix.columns % group != 0)
-      return fmt::format(
-          "compressed-tensors needs groups that divide each layer's inputs, and {} has {} for groups of {}{}",
-          weight->name(), matrix.columns, group,
-          matrix.spec.block_scale == BlockScale::fp32 ? "; choose another --group-size" : "");
-  }
-  return "";
-}
-
-// Whether vLLM has a scheme for this format, going by its source code. `transformers` accepts every one.
-bool is_served(const LayerFormat& format) {
-  if (!format.inputs) return true;
-  const QuantSpec &weights = format.weights, &inputs = *format.inputs;
-  if (inputs.element != weights.element || weights.zero_point != ZeroPoint::none) return false;
-  if (weights.block_scale == BlockScale::e4m3) return inputs.tensor_scale == TensorScale::delayed;
-  return weights.block_scale == BlockScale::e8m0 || (weights.element.bits == 8 && weights.block.columns <= 1);
 }
 
 std::vector<std::string> notes_on(const LanguageModel& model, const ModelFolder& folder,
@@ -115,13 +83,8 @@ std::vector<std::string> notes_on(const LanguageModel& model, const ModelFolder&
        options.pruning != Pruning::none))
     notes.emplace_back(
         "these are not the values that its QAT trained on; for those, give only --model and --out");
-  if (const std::string obstacle = obstacle_to_engines(model); !obstacle.empty()) {
-    notes.push_back("only Mantissa reads this folder: " + obstacle);
-  } else if (!is_served(options.formats.begin()->second)) {
-    notes.emplace_back(
-        "vLLM has no scheme for these weights with these activations; it has int8 or fp8 for both with a "
-        "weight scale per row, and nvfp4 with a static scale");
-  }
+  std::ranges::move(notes_on_other_engines(model, options.formats.begin()->second),
+                    std::back_inserter(notes));
   return notes;
 }
 
@@ -130,7 +93,7 @@ double bits_each(int64_t bytes, int64_t weights) {
 }
 
 void print(const Arguments& arguments, const std::vector<LayerReport>& reports, int64_t bytes_before,
-           const std::vector<std::string>& notes) {
+           const std::vector<std::string>& notes, const Divergence& divergence) {
   Json layers;
   Table table{{"layer", "bits", "weight error"}};
   if (reports[0].output_error) table[0].emplace_back("output error");
@@ -152,16 +115,25 @@ void print(const Arguments& arguments, const std::vector<LayerReport>& reports, 
   }
   const int64_t bytes_after = ModelFolder(arguments.out).weight_bytes();
   if (arguments.json) {
-    return fmt::print("{}\n", to_text({{"layers", layers},
-                                       {"bits_per_weight", bits_each(bytes, weights)},
-                                       {"bytes", bytes_after},
-                                       {"input_bytes", bytes_before},
-                                       {"notes", notes}}));
+    Json json{{"layers", layers},
+              {"bits_per_weight", bits_each(bytes, weights)},
+              {"bytes", bytes_after},
+              {"input_bytes", bytes_before},
+              {"notes", notes}};
+    if (divergence.tokens() > 0)
+      json.update({{"kl", divergence.kl()}, {"top1_agreement", divergence.top1_agreement()}});
+    return fmt::print("{}\n", to_text(json));
   }
   print_table(table);
-  fmt::print("\n{:.2f} bits per weight in those layers; the model went from {} to {}\nmodel saved in {}\n",
+  fmt::print("\n{:.2f} bits per weight in those layers; the model went from {} to {}\n",
              bits_each(bytes, weights), describe_bytes(static_cast<double>(bytes_before)),
-             describe_bytes(static_cast<double>(bytes_after)), arguments.out);
+             describe_bytes(static_cast<double>(bytes_after)));
+  if (divergence.tokens() > 0)
+    fmt::print(
+        "on {} of --data, the KL divergence from the original is {:.6f}, and {:.1f}% of the likeliest tokens "
+        "agree\n",
+        counted(divergence.tokens(), "token"), divergence.kl(), 100 * divergence.top1_agreement());
+  fmt::print("model saved in {}\n", arguments.out);
 }
 
 void quantize(const Arguments& arguments, const World& world) {
@@ -174,12 +146,15 @@ void quantize(const Arguments& arguments, const World& world) {
           "quantising",
           arguments.model);
   OutputFolder out(arguments.out);
-  const std::unique_ptr<LanguageModel> loaded = load_frozen(folder);
+  std::unique_ptr<LanguageModel> loaded = load_frozen(folder);
   LanguageModel& model = *loaded;
   CompressOptions options = options_of(arguments, folder, model);
   const DType dtype = dtype_to_save(arguments.dtype, folder);
   note_idle_flags(arguments, options, status);
-  if (options.needs_calibration()) options.calibration = arguments.calibration.open(folder, device, status);
+  CalibrationFlags::Windows windows{};
+  if (!arguments.calibration.paths().empty())
+    windows = arguments.calibration.open(folder, device, status, options.needs_calibration());
+  options.calibration = windows.calibration;
 
   const LayerFormat& first = options.formats.begin()->second;
   status.say("weights    " + describe(first.weights));
@@ -188,12 +163,19 @@ void quantize(const Arguments& arguments, const World& world) {
   options.device = device;
   options.progress = status.bar("quantising");
   const std::vector<LayerReport> reports = compress(model, options);
-  out.save(model, {.dtype = dtype, .extras = folder.extras()});
+  out.write(model, {.dtype = dtype, .extras = folder.extras()});
 
   const std::vector<std::string> notes = notes_on(model, folder, options, reports);
+  loaded = nullptr;
+  Divergence divergence;
+  if (windows.trial.count > 0)
+    divergence = divergence_by_blocks(ModelFolder(arguments.out), folder, windows.trial, device,
+                                      status.bar("comparing"));
+  divergence.kl();  // refuses a model that overflows
+  out.keep();
   status.clear_progress();
   for (const std::string& note : notes) status.note(note);
-  print(arguments, reports, folder.weight_bytes(), notes);
+  print(arguments, reports, folder.weight_bytes(), notes, divergence);
 }
 
 }  // namespace

@@ -44,9 +44,9 @@ Feedback Status::feedback() {
           [this](const std::string& label) { return bar(label); }};
 }
 
-ModelFolder Status::open_model(const std::string& path) {
+ModelFolder Status::open_model(const std::string& path, const std::string& adapter) {
   require(!path.empty(), "name a model folder with --model");
-  ModelFolder folder = mantissa::open_model(path, world_.is_first());
+  ModelFolder folder = with_adapter(mantissa::open_model(path, world_.is_first()), adapter);
   notes(folder.notes());
   return folder;
 }

@@ -38,8 +38,8 @@ class Status : NonCopyable {
   void note_idle(bool applies, std::string_view flag, std::string_view reason);
   // The `Status` must outlive the result.
   Feedback feedback();
-  // Opens the model that --model names, and prints its notes.
-  ModelFolder open_model(const std::string& path);
+  // Opens the model that --model names, with any --adapter, and prints its notes.
+  ModelFolder open_model(const std::string& path, const std::string& adapter = "");
   void note_if_unrounded(const ModelFolder& folder, const Precision& precision);
   // Prints the device, the reason if --device auto chose the CPU, and a note if cores are left idle.
   void say_hardware(Device device, std::string_view asked);

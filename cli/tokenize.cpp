@@ -27,8 +27,8 @@ void tokenize(const Arguments& arguments, const World& world) {
   if (!world.is_first()) return;
   const std::filesystem::path folder = arguments.model;
   std::error_code absent;
-  require(exists(folder / "tokenizer.json", absent) || exists(folder / "config.json", absent) ||
-              is_checkpoint(folder),
+  const CompanionFiles files = companion_files(folder);
+  require(has_vocabulary(files) || exists(folder / "config.json", absent) || is_checkpoint(folder),
           "{} is not a folder with a tokenizer.json or a model", folder);
   require(lower_case(arguments.out).ends_with(".bin"),
           "name the token file with --out; it must end in .bin, by which it is known as one");
@@ -36,8 +36,10 @@ void tokenize(const Arguments& arguments, const World& world) {
   std::optional<ModelFolder> model;
   if (is_checkpoint(folder)) {
     model = open_model(folder);
-  } else if (is_taken(folder / "tokenizer.json")) {
+  } else if (has_vocabulary(files)) {
     model = ModelFolder::with_tokenizer(folder, {}, false);
+  } else {
+    model = ModelFolder(folder);
   }
   const OutputFile claim(arguments.out,
                          inputs_of(folder, {arguments.flags.data().begin(), arguments.flags.data().end()}));

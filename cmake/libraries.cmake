@@ -24,7 +24,8 @@ set_property(SOURCE data/records/parquet_reader.cpp PROPERTY COMPILE_DEFINITIONS
   MANTISSA_MODULES_FROM_PROGRAMS="${modules_from_programs}" MANTISSA_BUILT_MODULES="${MANTISSA_MODULE_FOLDER}")
 # These folders do no arithmetic on tensors, and their JSON and Protobuf code is slow to optimise. Clang refuses
 # a precompiled header that was made at another level.
-file(GLOB bookkeeping_sources workflows/*.cpp analysis/*.cpp models/families/*.cpp chat/*.cpp chat/jinja/*.cpp)
+file(GLOB bookkeeping_sources workflows/*.cpp analysis/*.cpp models/families/*.cpp models/hf/*_config.cpp
+  models/hf/*_json.cpp tokenizer/folder_files.cpp chat/*.cpp chat/jinja/*.cpp)
 set_property(SOURCE ${bookkeeping_sources} APPEND PROPERTY COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-O1>)
 
 add_library(mantissa_absent_cuda OBJECT EXCLUDE_FROM_ALL parallel/cuda/absent.cpp)

@@ -56,6 +56,12 @@ std::vector<std::string> ConfigKeys::texts(const char* name) {
   return as<std::vector<std::string>>(list).value_or(std::vector<std::string>());
 }
 
+std::vector<double> ConfigKeys::numbers(const char* name) {
+  const Json list = take({name}, &Json::is_array, "a list");
+  require(std::ranges::all_of(list, &Json::is_number), "{}{} must be a list of numbers", prefix_, name);
+  return as<std::vector<double>>(list).value_or(std::vector<double>());
+}
+
 std::optional<ConfigKeys> ConfigKeys::object(Names names, std::string_view label) {
   Json value = take(names, &Json::is_object, "an object");
   if (value.is_null()) return std::nullopt;

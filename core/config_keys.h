@@ -22,8 +22,13 @@ class ConfigKeys {
   std::optional<double> number(Names names);
   std::optional<bool> flag(Names names);
   std::optional<std::string> text(Names names);
-  // Reads a list of strings, which is empty if the key is absent.
+  // These two read a list, which is empty if the key is absent.
   std::vector<std::string> texts(const char* name);
+  std::vector<double> numbers(const char* name);
+  // For a key whose null differs from its absence, which gives `absent`.
+  std::optional<int64_t> whole_or(const char* name, std::optional<int64_t> absent) {
+    return rest_.contains(name) ? whole({name}) : absent;
+  }
   std::optional<ConfigKeys> object(Names names, std::string_view label);
 
   // Throws unless the setting is absent or equals `implemented`, the only supported value.

@@ -59,7 +59,34 @@ class StructureCheck final : public nlohmann::json_sax<Json> {
   std::vector<std::set<std::string>> open_keys_;
 };
 
+// Python writes NaN and the infinities as bare words, which are not JSON. This spells them as `transformers`
+// 5 does, which reads both spellings.
+std::string with_floats_tagged(std::string_view text) {
+  std::string tagged;
+  for (size_t at = 0, end = 0; at < text.size(); at = end) {
+    if (text[at] == '"') {
+      for (end = at + 1; end < text.size() && text[end] != '"';) end += text[end] == '\\' ? 2 : 1;
+      ++end;
+    } else {
+      end = std::max(text.find_first_of("\" \t\r\n,:[]{}", at), at + 1);
+    }
+    const std::string_view item = text.substr(at, end - at);
+    tagged += item == "NaN" || item == "Infinity" || item == "-Infinity"
+                  ? fmt::format(R"({{"__float__":"{}"}})", item)
+                  : std::string(item);
+  }
+  return tagged;
+}
+
 }  // namespace
+
+Json read_python_json_object(const std::filesystem::path& path) {
+  return parse_json_object(with_floats_tagged(read_file(path, kMaxJsonBytes)), path);
+}
+
+Json parse_python_json_object(std::string_view text, const std::filesystem::path& origin) {
+  return parse_json_object(with_floats_tagged(text), origin);
+}
 
 Json parse_json_object(std::string_view text, const std::filesystem::path& origin) {
   require(!text.starts_with("version https://git-lfs"),

@@ -17,6 +17,11 @@ constexpr int kMaxJsonDepth = 64;
 Json parse_json_object(std::string_view text, const std::filesystem::path& origin);
 Json read_json_object(const std::filesystem::path& path);
 
+// The same for settings that Python wrote. Its NaN and Infinity become objects, so no reader takes one for a
+// number.
+Json parse_python_json_object(std::string_view text, const std::filesystem::path& origin);
+Json read_python_json_object(const std::filesystem::path& path);
+
 // The number under `key`, or NaN if there is none. `to_text` writes a non-finite number as null.
 double number_at(const Json& object, const char* key);
 

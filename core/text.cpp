@@ -10,6 +10,13 @@
 
 namespace mantissa {
 
+std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
+  std::string changed;
+  for (size_t at = 0; (at = text.find(from)) != std::string_view::npos; text.remove_prefix(at + from.size()))
+    changed.append(text.substr(0, at)).append(to);
+  return changed.append(text);
+}
+
 std::string_view without_bom(std::string_view text) {
   return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
 }

@@ -9,6 +9,9 @@ namespace mantissa {
 // Lowers ASCII letters and leaves every other byte alone.
 std::string lower_case(std::string_view text);
 
+// Replaces each `from`, which must not be empty.
+std::string replaced(std::string_view text, std::string_view from, std::string_view to);
+
 // Drops the byte order mark with which Windows starts UTF-8.
 std::string_view without_bom(std::string_view text);
 

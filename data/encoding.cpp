@@ -27,6 +27,7 @@ constexpr std::array kUsualRoles{"user", "assistant", "system", "developer", "to
 struct Block {
   std::string text{};
   std::vector<RawRecord> records{};
+  Place place = Place::start;  // of the text
 };
 
 // Several threads may use it at once, each with its own encoder.
@@ -42,7 +43,7 @@ class BlockEncoder {
     EncodedBlock out;
     const RawRecord* current = nullptr;
     try {
-      add_text(block.text, encoder, out);
+      add_text(block.text, encoder, out, block.place);
       for (const RawRecord& record : block.records) add_record(*(current = &record), encoder, out);
     } catch (const Error& error) {
       const char* unit = file_.kind == DataFile::Kind::parquet ? "row" : "line";
@@ -62,9 +63,10 @@ class BlockEncoder {
     out.counts.unknown_bytes += options_.text.tokenizer.unknown_bytes(text);
   }
 
-  void add_text(std::string_view text, Encoder& encoder, EncodedBlock& out) const {
+  void add_text(std::string_view text, Encoder& encoder, EncodedBlock& out,
+                Place place = Place::start) const {
     count(text, out);
-    encoder.encode(text, out.ids);
+    encoder.encode(text, out.ids, place);
   }
 
   void add_record(const RawRecord& record, Encoder& encoder, EncodedBlock& out) {
@@ -198,17 +200,18 @@ void deal_text(const DataFile& file, const Tokenizer& tokenizer, const Progress&
   ByteStream stream(file.path);
   std::string held;
   size_t searched = 0;
+  Place place = Place::start;
   for (std::string_view piece; !(piece = stream.next()).empty();) {
     held += piece;
     if (held.size() < searched + kBlockBytes) continue;
     const size_t cut = last_clean_cut(tokenizer, held, searched);
     if (cut == 0) continue;
-    rounds.add({held.substr(0, cut)});
+    rounds.add({.text = held.substr(0, cut), .place = std::exchange(place, Place::continued)});
     held.erase(0, cut);
     searched = 0;
     progress(stream.share());
   }
-  rounds.add({std::move(held)});
+  rounds.add({.text = std::move(held), .place = place});
 }
 
 void deal_records(RecordReader& reader, const Progress& progress, Rounds& rounds) {

@@ -19,7 +19,7 @@ using Path = std::filesystem::path;
 
 // Raise this whenever the layout changes, or the tokens that some file gives. Older entries are then not
 // found.
-constexpr int64_t kCacheVersion = 1;
+constexpr int64_t kCacheVersion = 2;
 // Less than this is tokenised faster than a model loads, and would only clutter the cache.
 constexpr int64_t kFewestBytes = 1 << 20;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "autograd/chunked_head.h"
 #include "autograd/node.h"
 #include "autograd/parameter_storage.h"
 #include "autograd/precision_plan.h"
@@ -46,7 +47,7 @@ Tensor InferenceSession::logits(const Logits& all, int64_t first, int64_t count)
   const Tensor hidden = all.hidden.value().matrix().slice(first, count);
   Tensor out = Tensor::empty({count, all.head->shape()[0]}, DType::fp32, device_);
   if (count > 0) run([&] { PrecisionPlan::layer_for(*all.head)->forward(hidden, nullptr, out, false); });
-  return out;
+  return capped(out, all.cap).value();
 }
 
 Evaluation InferenceSession::evaluate(const Batches& batches, const LossFunction& loss) {

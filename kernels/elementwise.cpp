@@ -7,9 +7,16 @@ namespace mantissa::kernels {
 namespace {
 
 Shape halved(const Tensor& gate_up) {
-  require_floating("swiglu", gate_up);
-  require(gate_up.columns() % 2 == 0, "swiglu: the last axis of {} does not halve", gate_up.shape());
+  require_floating("gated activation", gate_up);
+  require(gate_up.columns() % 2 == 0, "gated activation: the last axis of {} does not halve",
+          gate_up.shape());
   return gate_up.shape().with(-1, gate_up.columns() / 2);
+}
+
+const char* glu_name(Unary op, bool backward) {
+  require(op == Unary::silu || op == Unary::gelu_tanh, "a gate takes SiLU or the tanh GELU");
+  if (op == Unary::silu) return backward ? "swiglu backward" : "swiglu";
+  return backward ? "geglu backward" : "geglu";
 }
 
 }  // namespace
@@ -56,17 +63,17 @@ void binary(Binary op, const Tensor& a, const Tensor& b, const Tensor& out) {
   launch<ElementwiseKernels>("arithmetic", out, a, b)->binary(op, a, b, out);
 }
 
-Tensor swiglu(const Tensor& gate_up) {
+Tensor glu(Unary op, const Tensor& gate_up) {
   Tensor out = Tensor::empty(halved(gate_up), gate_up.dtype(), gate_up.device());
-  launch<ElementwiseKernels>("swiglu", gate_up, out)->swiglu(gate_up, out);
+  launch<ElementwiseKernels>(glu_name(op, false), gate_up, out)->glu(op, gate_up, out);
   return out;
 }
 
-Tensor swiglu_backward(const Tensor& gate_up, const Tensor& gradient) {
-  require_floating("swiglu", gradient, halved(gate_up));
+Tensor glu_backward(Unary op, const Tensor& gate_up, const Tensor& gradient) {
+  require_floating("gated activation", gradient, halved(gate_up));
   Tensor out = empty_like(gate_up);
-  launch<ElementwiseKernels>("swiglu backward", gate_up, gradient, out)
-      ->swiglu_backward(gate_up, gradient, out);
+  launch<ElementwiseKernels>(glu_name(op, true), gate_up, gradient, out)
+      ->glu_backward(op, gate_up, gradient, out);
   return out;
 }
 
@@ -74,7 +81,9 @@ Shape Activated::shape() const { return activation.gated && !gradient.defined() 
 
 Tensor Activated::value(const Tensor& column_sums) const {
   if (!column_sums.defined()) {
-    if (activation.gated) return gradient.defined() ? swiglu_backward(x, gradient) : swiglu(x);
+    if (activation.gated)
+      return gradient.defined() ? glu_backward(activation.gate_op(), x, gradient)
+                                : glu(activation.gate_op(), x);
     if (!activation.op) return x;
     return gradient.defined() ? unary_backward(*activation.op, x, gradient) : unary(*activation.op, x);
   }

@@ -23,16 +23,19 @@ Tensor unary_backward(Unary op, const Tensor& x, const Tensor& gradient);
 // Each operand has as many elements as `out`, or just one. `out` may be an operand.
 void binary(Binary op, const Tensor& a, const Tensor& b, const Tensor& out);
 
-// silu(gate) × up, where the first half of each row of `gate_up` is the gate and the second half is up.
-Tensor swiglu(const Tensor& gate_up);
-Tensor swiglu_backward(const Tensor& gate_up, const Tensor& gradient);
+// op(gate) × up, where the first half of each row of `gate_up` is the gate and the second half is up. The op
+// is `silu` (SwiGLU) or `gelu_tanh` (GeGLU).
+Tensor glu(Unary op, const Tensor& gate_up);
+Tensor glu_backward(Unary op, const Tensor& gate_up, const Tensor& gradient);
 
-// A unary function, SwiGLU, or no activation.
+// A unary function, a gated linear unit, or no activation.
 struct Activation {
   std::optional<Unary> op{};
-  bool gated = false;  // SwiGLU, whatever `op` is
+  bool gated = false;  // `glu`, in which `op` defaults to SiLU
 
   bool is_none() const { return !op && !gated; }
+  Unary gate_op() const { return op.value_or(Unary::silu); }
+  bool is_geglu() const { return gated && op == Unary::gelu_tanh; }
 };
 
 // A tensor with an activation that is yet to be applied, so that a quantising kernel can fuse it.
@@ -61,8 +64,9 @@ class ElementwiseKernels {
   virtual void unary(Unary op, const Tensor& x, const Tensor& out) const = 0;
   virtual void unary_backward(Unary op, const Tensor& x, const Tensor& gradient, const Tensor& out) const = 0;
   virtual void binary(Binary op, const Tensor& a, const Tensor& b, const Tensor& out) const = 0;
-  virtual void swiglu(const Tensor& gate_up, const Tensor& out) const = 0;
-  virtual void swiglu_backward(const Tensor& gate_up, const Tensor& gradient, const Tensor& out) const = 0;
+  virtual void glu(Unary op, const Tensor& gate_up, const Tensor& out) const = 0;
+  virtual void glu_backward(Unary op, const Tensor& gate_up, const Tensor& gradient,
+                            const Tensor& out) const = 0;
   // Whether `activate_and_sum` can give this value and its column sums in one pass.
   virtual bool sums_columns(const Activated& /*x*/) const { return false; }
   virtual void activate_and_sum(const Activated& /*x*/, const Tensor& /*out*/,

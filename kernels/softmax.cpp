@@ -3,6 +3,21 @@
 #include "kernels/backend.h"
 
 namespace mantissa::kernels {
+namespace {
+
+void check_loss(const CrossEntropyArguments& arguments, int64_t results_per_row) {
+  const Tensor& logits = arguments.logits;
+  require_floating("cross-entropy", logits);
+  require_tensor("cross-entropy's targets", arguments.targets, DType::int32, logits.rows());
+  require_tensor("cross-entropy", arguments.losses, DType::fp32, results_per_row * logits.rows());
+  if (arguments.gradient.defined()) require_floating("cross-entropy", arguments.gradient, logits.shape());
+  if (arguments.gradient.defined() || arguments.cast.defined())
+    require_tensor("cross-entropy", arguments.upstream, DType::fp32, 1);
+  require(arguments.padding >= 0 && arguments.padding < logits.columns(),
+          "cross-entropy: there are no classes");
+}
+
+}  // namespace
 
 Tensor softmax(const Tensor& x) {
   require_floating("softmax", x);
@@ -22,14 +37,7 @@ Tensor softmax_backward(const Tensor& probabilities, const Tensor& gradient) {
 
 void cross_entropy(const CrossEntropyArguments& arguments) {
   const Tensor& logits = arguments.logits;
-  require_floating("cross-entropy", logits);
-  require_tensor("cross-entropy's targets", arguments.targets, DType::int32, logits.rows());
-  require_tensor("cross-entropy", arguments.losses, DType::fp32, 2 * logits.rows());
-  if (arguments.gradient.defined()) require_floating("cross-entropy", arguments.gradient, logits.shape());
-  if (arguments.gradient.defined() || arguments.cast.defined())
-    require_tensor("cross-entropy", arguments.upstream, DType::fp32, 1);
-  require(arguments.padding >= 0 && arguments.padding < logits.columns(),
-          "cross-entropy: there are no classes");
+  check_loss(arguments, 2);
   launch<SoftmaxKernels>("cross-entropy", logits, arguments.targets, arguments.losses, arguments.gradient,
                          arguments.cast.matrix.codes, arguments.upstream)
       ->cross_entropy(arguments);
@@ -47,6 +55,16 @@ Orientations cross_entropy(const CrossEntropyArguments& arguments, const Operand
   }
   cross_entropy(arguments);
   return request.from({arguments.gradient});
+}
+
+void divergence(const CrossEntropyArguments& arguments, const Tensor& reference) {
+  const Tensor& logits = arguments.logits;
+  check_loss(arguments, kDivergenceColumns);
+  require_tensor("the divergence's reference", reference, DType::fp32,
+                 logits.rows() * (logits.columns() - arguments.padding));
+  launch<SoftmaxKernels>("divergence", logits, reference, arguments.targets, arguments.losses,
+                         arguments.gradient, arguments.upstream)
+      ->divergence(arguments, reference);
 }
 
 }  // namespace mantissa::kernels

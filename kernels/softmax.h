@@ -1,6 +1,6 @@
 #pragma once
 
-// Softmax and cross-entropy along the last axis, in FP32.
+// Softmax, cross-entropy and KL divergence along the last axis, in FP32.
 
 #include "kernels/operands.h"
 
@@ -35,6 +35,14 @@ void cross_entropy(const CrossEntropyArguments& arguments);
 // produced the logits. `arguments.gradient` must be allocated, but may stay unwritten.
 Orientations cross_entropy(const CrossEntropyArguments& arguments, const OperandRequest& request);
 
+// The columns of `losses` in `divergence`. A row whose target is ignored has zeros in all of them.
+enum DivergenceColumn : uint8_t { kDivergence, kCounted, kTopsAgree, kCrossEntropy, kDivergenceColumns };
+
+// Like `cross_entropy`, but the loss and its gradient are those of the KL divergence from the softmax of
+// `reference`, which is FP32 and has no padding. `losses` is [rows, kDivergenceColumns], and there is no
+// `cast`.
+void divergence(const CrossEntropyArguments& arguments, const Tensor& reference);
+
 class SoftmaxKernels {
  public:
   static const SoftmaxKernels& cpu();
@@ -44,6 +52,7 @@ class SoftmaxKernels {
   virtual void forward(const Tensor& x, const Tensor& out) const = 0;
   virtual void backward(const Tensor& probabilities, const Tensor& gradient, const Tensor& out) const = 0;
   virtual void cross_entropy(const CrossEntropyArguments& arguments) const = 0;
+  virtual void divergence(const CrossEntropyArguments& arguments, const Tensor& reference) const = 0;
   virtual bool fuses(const CrossEntropyArguments& /*arguments*/) const { return false; }
 };
 

@@ -7,7 +7,8 @@
 namespace mantissa {
 
 std::span<const Family> families() {
-  static const std::array kFamilies{gpt2_family(), llama_family(), qwen2_family()};
+  static const std::array kFamilies{gpt2_family(),   llama_family(),   qwen2_family(), qwen3_family(),
+                                    gemma3_family(), mistral_family(), phi3_family(),  smollm3_family()};
   return kFamilies;
 }
 

@@ -28,7 +28,14 @@ struct Projection {
   int64_t first_source_row = 0;
   // After attention, `sharing_heads` heads of `head_size` input channels each come from the same source rows.
   int64_t head_size = 1, sharing_heads = 1;
-  int64_t score_rows = 0;  // how many of the first outputs are queries and keys, which feed a softmax
+  int64_t score_rows = 0;   // how many of the first outputs are queries and keys, which feed a softmax
+  float source_offset = 0;  // the channels are scaled by this plus the source weight
+};
+
+// The fixed format in which a packed folder keeps a layer's keys, after RoPE, and its values.
+struct KvRounding {
+  ElementFormat element;
+  float key_scale, value_scale;
 };
 
 class DecoderLayer : public Module {
@@ -40,6 +47,8 @@ class DecoderLayer : public Module {
                            LayerCache* cache) = 0;
   // The linear layers, in the order in which forward runs them.
   virtual std::vector<Projection> projections() = 0;
+
+  std::optional<KvRounding> kv_rounding;
 };
 
 // A decoder-only language model.
@@ -49,7 +58,8 @@ class LanguageModel : public Module {
 
   struct Embedded {
     Residual x;
-    Tensor turns;  // RoPE's cosines and sines, if the model uses RoPE
+    Tensor turns;  // RoPE's cosines and sines, if any; with two kinds of layer, a table for each along a new
+                   // first axis
   };
 
   // `tokens` is int32 [batch, tokens], and must be no longer than the context.
@@ -63,13 +73,17 @@ class LanguageModel : public Module {
   virtual const TransformerConfig& config() const = 0;
 
   // The three stages of forward. `embed` returns the first layer's input. The tokens stand at `positions` if
-  // that is defined, and otherwise start at `first_position`.
-  virtual Embedded embed(const Tensor& tokens, int64_t first_position = 0, const Tensor& positions = {}) = 0;
+  // that is defined, and otherwise start at `first_position`. `capacity` is the length that a cached sequence
+  // may reach, by which longrope chooses its factors.
+  virtual Embedded embed(const Tensor& tokens, int64_t first_position = 0, const Tensor& positions = {},
+                         int64_t capacity = 0) = 0;
   virtual std::vector<DecoderLayer*> layers() = 0;
   virtual Logits logits(const Residual& x) = 0;
 
   // The modules that `embed` reads.
   virtual std::vector<Module*> embeddings() = 0;
+  // The modules that `logits` reads.
+  virtual std::vector<Module*> outputs() = 0;
   // Null if the head is tied to the token embedding.
   virtual Linear* own_head() = 0;
 

@@ -1,6 +1,8 @@
 #include "models/layer_formats.h"
 
+#include "autograd/parameter_storage.h"
 #include "autograd/precision_plan.h"
+#include "precision/fixed_grid.h"
 
 namespace mantissa {
 
@@ -23,7 +25,9 @@ LayerFormats qat_formats(const Module& model, const Precision& precision) {
     if (recipe == nullptr || !recipe->straight_through || !recipe->forward.right.format.element.packed())
       continue;
     const QuantSpec& input = recipe->forward.left.format;
-    formats[layer_name(*weight)] = {recipe->forward.right.format,
+    const QuantSpec& own = recipe->forward.right.format;
+    const auto& grid = ParameterStorage::grid(*weight);
+    formats[layer_name(*weight)] = {grid && grid->suits(own) ? grid->scales().spec : own,
                                     input.element.packed() ? std::optional(input) : std::nullopt};
   }
   return formats;

@@ -1,66 +1,31 @@
 #include "models/lora.h"
 
 #include <cmath>
-#include <set>
 
 #include "autograd/precision_plan.h"
 #include "core/check.h"
-#include "core/config_keys.h"
-#include "core/text.h"
 #include "models/family.h"
-#include "models/hf/tensor_names.h"
-#include "models/hf/unclaimed.h"
+#include "models/hf/peft_adapter.h"
 
 namespace mantissa {
 namespace {
-
-constexpr const char* kConfigFile = "adapter_config.json";
-constexpr const char* kWeightsStem = "adapter_model";
-constexpr int64_t kMaxRank = 4096;
 
 std::string tensor_name(const StoredPart& part, char side) {
   return fmt::format("base_model.model.{}.lora_{}.weight", part.module(), side);
 }
 
 // PEFT adapts each stored module separately, so a fused layer gets one pair of matrices per module.
-Adapter& attach(const StoredParameter& stored, int64_t rank, double scale) {
+void attach(const StoredParameter& stored, int64_t rank, double scale) {
   require(!stored.layer->adapter, "{} has an adapter already", stored.layer->name());
   stored.layer->adapter =
       std::make_unique<Adapter>(*stored.layer, AdapterOptions{rank, scale, stored.parts.size() > 1});
-  return *stored.layer->adapter;
-}
-
-AdapterOptions read_config(const std::filesystem::path& path) {
-  ConfigKeys keys(read_json_object(path), path.native() + ": ");
-  keys.only("peft_type", "LORA");
-  keys.only("bias", "none");
-  // PEFT enables its LoRA variants through keys named use_* or *_config.
-  const std::set<std::string> known{"use_rslora", "eva_config", "megatron_config"};
-  const std::set<std::string> others{"lora_bias",         "rank_pattern",           "alpha_pattern",
-                                     "modules_to_save",   "layer_replication",      "trainable_token_indices",
-                                     "target_parameters", "alora_invocation_tokens"};
-  for (const auto& [name, value] : keys.rest().items()) {
-    const bool is_variant =
-        others.contains(name) ||
-        (!known.contains(name) && (name.starts_with("use_") || name.ends_with("_config")));
-    require(!is_variant || value.empty() || value == false,
-            "{}: {:.80} is not implemented; only plain LoRA is", path, name);
-  }
-  // These initialisation methods also change the base model's weights, which the folder does not hold.
-  const std::string start = lower_case(to_text(keys.rest().value("init_lora_weights", Json(true))));
-  for (const char* method : {"pissa", "olora", "corda", "loftq", "astra", "lora_ga"})
-    require(start.find(method) == std::string::npos, "{}: init_lora_weights = {:.40} is not implemented",
-            path, start);
-  const int64_t rank = keys.whole({"r"}).value_or(8);
-  const double alpha = keys.number({"lora_alpha"}).value_or(8);
-  require(rank >= 1 && rank <= kMaxRank, "{}: r must be from 1 to {}, not {}", path, kMaxRank, rank);
-  return {rank, alpha / std::pow(rank, keys.flag({"use_rslora"}).value_or(false) ? 0.5 : 1)};
 }
 
 }  // namespace
 
 void LoraOptions::validate() const {
-  require(rank >= 1 && rank <= kMaxRank, "`lora.rank` takes a rank from 1 to {}, not {}", kMaxRank, rank);
+  require(rank >= 1 && rank <= kMaxAdapterRank, "`lora.rank` takes a rank from 1 to {}, not {}",
+          kMaxAdapterRank, rank);
   require(alpha.value_or(1) > 0 && std::isfinite(alpha.value_or(1)), "`lora.alpha` must be above 0, not {}",
           alpha.value_or(1));
 }
@@ -106,28 +71,18 @@ void save_adapter(const Communicator& ranks, LanguageModel& model, const std::fi
     }
   }
   require(!tensors.empty(), "the model has no adapters to save");
-  write_weight_files(ranks, folder, tensors, INT64_MAX, kWeightsStem);
-  if (ranks.rank() == 0) write_file(folder / kConfigFile, to_text(config, 2) + "\n");
+  write_weight_files(ranks, folder, tensors, INT64_MAX, kAdapterWeightsStem);
+  if (ranks.rank() == 0) write_file(folder / kAdapterConfigFile, to_text(config, 2) + "\n");
   ranks.barrier();
 }
 
 void load_adapter(LanguageModel& model, const std::filesystem::path& folder) {
-  const AdapterOptions options = read_config(folder / kConfigFile);
-  const WeightFiles files(folder, kWeightsStem);
-  Unclaimed unclaimed(files);
+  const PeftAdapter adapter(folder);
+  const TransformerConfig needed = adapter.adapted(model.config());
+  require(needed.vocab == model.config().vocab && needed.is_tied() == model.config().is_tied(),
+          "{} adds tokens or unties the head, so make the model from ModelFolder::with_adapter", folder);
   model.freeze();
-  for (const StoredParameter& stored : stored_parameters(model)) {
-    const auto is_there = [&](const StoredPart& part) { return unclaimed.has(tensor_name(part, 'A')); };
-    if (layer_name(*stored.parameter).empty() || std::ranges::none_of(stored.parts, is_there)) continue;
-    // If the folder has no adapter for one module of a fused layer, that module's adapter stays zero.
-    for (size_t index = 0; Adapter::Pair & pair : attach(stored, options.rank, options.scale).pairs) {
-      const StoredPart& part = stored.parts[index++];
-      if (!is_there(part)) continue;
-      for (const auto& [side, weight] : {std::pair('A', &pair.down.weight), std::pair('B', &pair.up.weight)})
-        weight->assign(copy_of(files.read(unclaimed.claim(tensor_name(part, side), weight->shape()))));
-    }
-  }
-  unclaimed.require_none_left();
+  adapter.apply(model, model.config(), false);
 }
 
 }  // namespace mantissa

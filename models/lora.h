@@ -28,8 +28,9 @@ void add_lora(LanguageModel& model, const LoraOptions& options = {});
 // Writes adapter_config.json and adapter_model.safetensors. All ranks must call it.
 void save_adapter(const Communicator& ranks, LanguageModel& model, const std::filesystem::path& folder,
                   const std::string& base_model = "");
-// Like `add_lora`, but takes the settings and weights from a PEFT folder. Throws, naming the setting, for any
-// variant other than plain LoRA.
+// Like `add_lora`, but takes the settings and weights from a PEFT folder. Whatever is not a plain pair on a
+// block's linear layer is merged into the weights, so `save_model` keeps it and `save_adapter` does not. An
+// adapter that adds tokens or unties the head needs `ModelFolder::with_adapter`.
 void load_adapter(LanguageModel& model, const std::filesystem::path& folder);
 
 }  // namespace mantissa

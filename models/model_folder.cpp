@@ -1,89 +1,40 @@
 #include "models/model_folder.h"
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 
-#include "autograd/frozen_storage.h"
+#include "autograd/parameter_storage.h"
 #include "core/check.h"
-#include "kernels/elementwise.h"
-#include "kernels/layout.h"
+#include "models/family.h"
 #include "models/hf/config_json.h"
-#include "models/hf/packed_tensors.h"
-#include "models/hf/tensor_names.h"
-#include "models/hf/weight_files.h"
+#include "models/hf/load_weights.h"
+#include "models/hf/peft_adapter.h"
+#include "models/hf/qat_scales.h"
+#include "precision/fixed_grid.h"
 #include "tokenizer/text_format.h"
 
 namespace mantissa {
 namespace {
 
-constexpr int64_t kMaxCompanionBytes = int64_t{256} << 20;
-constexpr std::array kCompanionFiles{"tokenizer.json",
-                                     "tokenizer_config.json",
-                                     "special_tokens_map.json",
-                                     "added_tokens.json",
-                                     "vocab.json",
-                                     "merges.txt",
-                                     "tokenizer.model",
-                                     kChatTemplateFile,
-                                     "generation_config.json"};
+constexpr const char* kGenerationFile = "generation_config.json";
 
-CompanionFiles companion_files(const std::filesystem::path& folder) {
-  std::vector<std::filesystem::path> names(kCompanionFiles.begin(), kCompanionFiles.end());
-  for (const std::filesystem::path& file : entries_of(folder / kNamedTemplatesFolder)) {
-    if (file.extension() == ".jinja") names.push_back(kNamedTemplatesFolder / file.filename());
-  }
-  CompanionFiles files;
-  for (const std::filesystem::path& name : names) {
-    // A dangling link is a read error, so that it does not pass for an absent file.
-    if (is_taken(folder / name)) files[name] = read_file(folder / name, kMaxCompanionBytes);
-  }
-  return files;
+// A model without values yet, whose parameters know where theirs come from.
+std::unique_ptr<LanguageModel> sources_in(const ModelFolder& folder) {
+  std::unique_ptr<LanguageModel> model = make_language_model(folder.config());
+  folder.load_into(*model);
+  return model;
 }
 
-// A tied matrix may be stored under the embedding's name or the head's, or under both if they are equal.
-StoredTensor claim_tied(const StoredPart& embedding, Unclaimed& unclaimed, const WeightFiles& files) {
-  if (!unclaimed.has(kHeadName)) return unclaimed.claim(embedding.name, embedding.shape);
-  StoredTensor head = unclaimed.claim(kHeadName, embedding.shape);
-  if (!unclaimed.has(embedding.name)) return head;
-  const Tensor first = kernels::converted(files.read(head), DType::fp32);
-  const Tensor second =
-      kernels::converted(files.read(unclaimed.claim(embedding.name, embedding.shape)), DType::fp32);
-  require(std::memcmp(first.data(), second.data(), first.bytes()) == 0,
-          "{}: {} differs from {}, but config.json says that they are tied; set tie_word_embeddings to false",
-          files.path(), kHeadName, embedding.name);
-  return head;
-}
-
-std::optional<LayerPacking> packing_of(const StoredParameter& stored, const PackingConfig& config,
-                                       const std::filesystem::path& folder) {
-  if (stored.layer == nullptr) return {};
-  const std::optional<LayerPacking> packing = config.packing_of(stored.parts[0].module());
-  for (const StoredPart& part : stored.parts) {
-    require(config.packing_of(part.module()) == packing,
-            "{}: {} and {} run as one GEMM, so they must be quantised alike", folder,
-            stored.parts[0].module(), part.module());
+// `to` may have another vocabulary, and a head of its own where `from` has a tied one.
+void pass_on(LanguageModel& from, LanguageModel& to) {
+  const std::vector<StoredParameter> sources = stored_parameters(from), targets = stored_parameters(to);
+  for (size_t index = 0; index < targets.size(); ++index) {
+    Parameter &source = *sources[index < sources.size() ? index : 0].parameter,
+              &target = *targets[index].parameter;
+    if (source.shape() == target.shape()) ParameterStorage::pass_on(source, target);
   }
-  return packing;
-}
-
-Initializer stacked(std::shared_ptr<const WeightFiles> files, std::vector<StoredTensor> pieces,
-                    bool transposed) {
-  return [files = std::move(files), pieces = std::move(pieces), transposed](const Tensor& part,
-                                                                            const Noise& place) {
-    int64_t start = 0;
-    for (const StoredTensor& piece : pieces) {
-      const int64_t first = std::max(start, place.first);
-      const int64_t count = std::min(start + piece.shape.elements(), place.first + part.elements()) - first;
-      if (count > 0) {
-        const Tensor values =
-            transposed ? kernels::transpose(files->read(piece), 0, 1).flat().slice(first - start, count)
-                       : files->read(piece, first - start, count);
-        kernels::convert(values, part.slice(first - place.first, count));
-      }
-      start += piece.shape.elements();
-    }
-  };
+  const std::vector<DecoderLayer*> layers = from.layers();
+  for (size_t index = 0; DecoderLayer * layer : to.layers())
+    layer->kv_rounding = layers[index++]->kv_rounding;
 }
 
 }  // namespace
@@ -102,6 +53,8 @@ ModelFolder::ModelFolder(const std::filesystem::path& path) : path_(path) {
   training_notes_ = std::move(parsed.training_notes);
   packing_ = std::move(parsed.packing);
   qat_formats_ = std::move(parsed.qat_formats);
+  has_qat_scales_ = parsed.has_qat_scales;
+  reads_bytes_ = parsed.reads_bytes;
   extras_.settings = std::move(parsed.other_settings);
   weights_ = std::make_shared<WeightFiles>(path);
   // Check the layer count before a model is built, because even an unallocated layer takes memory.
@@ -109,10 +62,9 @@ ModelFolder::ModelFolder(const std::filesystem::path& path) : path_(path) {
           "{} has only {} tensors, but config.json calls for {} layers", weights_->path(),
           weights_->tensors().size(), config_.layers);
   extras_.files = companion_files(path);
-  if (!has_tokenizer() &&
-      (extras_.files.contains("tokenizer.model") || extras_.files.contains("vocab.json"))) {
-    notes_.emplace_back("the model has tokenizer files but no tokenizer.json, so any text is read as bytes");
-  }
+  if (!is_taken(path / kAdapterConfigFile)) return;
+  *this = adapted(path, true);
+  notes_.emplace_back("the folder also holds an adapter, which is merged into the weights");
 }
 
 ModelFolder::ModelFolder(std::filesystem::path path, const TransformerConfig& config,
@@ -123,26 +75,29 @@ ModelFolder::ModelFolder(std::filesystem::path path, const TransformerConfig& co
   tokenizer_folder_ = base->tokenizer_folder_;
   extras_ = base->extras_;
   notes_ = base->notes_;
+  reads_bytes_ = base->reads_bytes_;
+  has_qat_scales_ = base->has_qat_scales_ && !qat_formats_.empty();
 }
 
 ModelFolder ModelFolder::with_tokenizer(const std::filesystem::path& path, TransformerConfig config,
                                         bool keeps_vocab) {
   const std::filesystem::path folder =
       path.filename() == "tokenizer.json" ? absolute(path).parent_path() : path;
-  require(is_taken(folder / "tokenizer.json"),
+  const Tokenizer tokenizer = Tokenizer::of_folder(folder);
+  require(tokenizer.tables() != nullptr,
           "`tokenizer` {} is not a folder with a tokenizer.json; download a hub's model first, as with hf "
           "download",
           path);
-  const Tokenizer tokenizer = Tokenizer::of_folder(folder);
   require(!keeps_vocab || config.vocab >= tokenizer.size(),
           "`vocab` {} is smaller than the {} tokens of `tokenizer`; leave it out", config.vocab,
           tokenizer.size());
   if (!keeps_vocab) config.vocab = tokenizer.size();
   ModelFolder made(folder, config, {}, nullptr, [](LanguageModel& /*model*/) {});
   made.tokenizer_ = tokenizer;
+
   made.extras_.files = companion_files(folder);
   if (is_taken(folder / "config.json"))
-    made.extras_.settings = to_text(read_json_object(folder / "config.json"));
+    made.extras_.settings = to_text(read_python_json_object(folder / "config.json"));
   // Of the other model's config, only these two tokens belong to the tokenizer.
   const TextFormat text(tokenizer, made.extras_.files, made.start_token(), made.end_tokens());
   made.extras_.settings =
@@ -151,27 +106,109 @@ ModelFolder ModelFolder::with_tokenizer(const std::filesystem::path& path, Trans
   return made;
 }
 
-bool is_model_file(const std::filesystem::path& name) {
-  return name == "config.json" || name == kNamedTemplatesFolder ||
-         (name.native().starts_with("model") && name.native().find(".safetensors") != std::string::npos) ||
-         std::ranges::count(kCompanionFiles, name.native()) > 0;
+ModelFolder ModelFolder::adapted(const std::filesystem::path& adapter, bool merges) const {
+  const auto changes = std::make_shared<const PeftAdapter>(adapter);
+  ModelFolder made = *this;
+  made.config_ = changes->adapted(config_);
+  made.has_adapter_ = true;
+  made.qat_formats_ = {};
+  if (adapter != path_) made.adopt_tokenizer(adapter);
+  made.load_ = [base = *this, changes, merges](LanguageModel& model) {
+    pass_on(*sources_in(base), model);
+    if (!merges) model.freeze();
+    changes->apply(model, base.config_, merges);
+  };
+  return made;
 }
 
+// Tuning often adds tokens, a chat template or another end token.
+void ModelFolder::adopt_tokenizer(const std::filesystem::path& adapter) {
+  CompanionFiles own = companion_files(adapter);
+  if (own.empty()) return;
+  const bool has_templates = !chat_templates_in(own).empty(), replaces_all = has_vocabulary(own);
+  const auto templates = chat_templates_in(extras_.files);
+  std::erase_if(extras_.files, [&](const auto& file) {
+    return file.first != kGenerationFile &&
+           (replaces_all || (has_templates && file.first.find("chat_template") != std::string::npos));
+  });
+  own.merge(extras_.files);
+  extras_.files = std::move(own);
+  if (chat_templates_in(extras_.files).empty()) {
+    for (const auto& [name, text] : templates)
+      extras_.files[name == "default" ? kChatTemplateFile
+                                      : fmt::format("{}/{}.jinja", kNamedTemplatesFolder, name)] = text;
+  }
+  tokenizer_folder_ = adapter;
+  tokenizer_ = {};
+  const std::vector<int32_t> ends = end_tokens();
+  const TextFormat text(tokenizer_.emplace(tokenizer()), extras_.files, start_token(), ends);
+  if (text.end_tokens.size() <= ends.size()) return;
+  Json generation = settings_in(extras_.files, kGenerationFile);
+  generation["eos_token_id"] = text.end_tokens;
+  extras_.files[kGenerationFile] = to_text(generation, 2) + "\n";
+}
+
+ModelFolder ModelFolder::unpacked() const {
+  if (!is_quantized()) return *this;
+  ModelFolder made = *this;
+  made.packing_ = nullptr;
+  made.has_qat_scales_ = true;
+  made.load_ = [base = *this](LanguageModel& model) {
+    const std::unique_ptr<LanguageModel> packed = sources_in(base);
+    const std::vector<StoredParameter> sources = stored_parameters(*packed);
+    for (size_t index = 0; const StoredParameter& target : stored_parameters(model)) {
+      Parameter& source = *sources[index++].parameter;
+      if (const auto& read = ParameterStorage::packed_source(source)) {
+        if (const PackedWeight weight = read(); weight.is_one_matrix())
+          ParameterStorage::set_grid(*target.parameter, std::make_shared<FixedGrid>(weight.pieces[0].matrix));
+      }
+      target.parameter->assign(ParameterStorage::take_values(source));
+    }
+  };
+  return made;
+}
+
+bool is_model_file(const std::filesystem::path& name) {
+  return name == "config.json" || name == kQatScalesFile || is_companion_file(name) ||
+         (name.native().starts_with("model") && name.native().find(".safetensors") != std::string::npos);
+}
+
+bool ModelFolder::has_tokenizer() const { return has_vocabulary(extras_.files); }
+
 Tokenizer ModelFolder::tokenizer() const {
-  return tokenizer_ ? *tokenizer_ : Tokenizer::of_folder(tokenizer_folder_);
+  if (tokenizer_) return *tokenizer_;
+  Json settings = extras_.settings.empty() ? Json::object() : Json::parse(extras_.settings);
+  settings["model_type"] = family_of(config_.arch).model_types[0];
+  return tokenizer_of(extras_.files, settings, tokenizer_folder_);
+}
+
+bool ModelFolder::takes_text() const {
+  // Models of bytes often have some spare rows, or special tokens.
+  constexpr int64_t kMostForBytes = 512;
+  const bool has_other_files = extras_.files.contains("tokenizer.model") ||
+                               extras_.files.contains("vocab.json") || extras_.files.contains("merges.txt");
+  return has_tokenizer() || (!has_other_files && (reads_bytes_ || config_.vocab <= kMostForBytes));
+}
+
+std::vector<int32_t> ModelFolder::end_tokens() const {
+  return tokens_named("eos", family_of(config_.arch).end_token);
 }
 
 std::optional<int32_t> ModelFolder::start_token() const {
-  const std::vector<int32_t> tokens = tokens_named("bos_token_id");
+  const std::vector<int32_t> tokens = tokens_named("bos", family_of(config_.arch).start_token);
   return tokens.empty() ? std::nullopt : std::optional(tokens[0]);
 }
 
-std::vector<int32_t> ModelFolder::tokens_named(const char* key) const {
-  constexpr const char* kFile = "generation_config.json";
-  Json named = extras_.files.contains(kFile)
-                   ? parse_json_object(extras_.files.at(kFile), path_ / kFile).value(key, Json())
-                   : Json();
-  if (named.is_null() && !extras_.settings.empty()) named = Json::parse(extras_.settings).value(key, Json());
+std::vector<int32_t> ModelFolder::tokens_named(const std::string& side,
+                                               std::optional<int32_t> otherwise) const {
+  const std::string key = side + "_token_id";
+  Json named = settings_in(extras_.files, kGenerationFile).value(key, Json());
+  if (named.is_null() && !extras_.settings.empty()) {
+    const bool has_default =
+        otherwise && weights_ && !special_tokens_in(extras_.files).contains(side + "_token");
+    named = Json::parse(extras_.settings)
+                .value(key, has_default ? Json(static_cast<uint32_t>(*otherwise)) : Json());
+  }
   std::vector<int32_t> tokens;
   for (const Json& token : named) {
     if (token.is_number_unsigned() && token < config_.vocab) tokens.push_back(token.get<int32_t>());
@@ -180,47 +217,26 @@ std::vector<int32_t> ModelFolder::tokens_named(const char* key) const {
 }
 
 DType ModelFolder::stored_dtype() const {
-  if (load_) return DType::fp32;
+  if (!weights_) return DType::fp32;
   std::pair largest(int64_t{0}, DType::fp32);
   for (const auto& [name, tensor] : weights_->tensors()) {
-    if (const auto dtype = tensor.floating_dtype(); dtype && !is_leftover_buffer(name))
+    if (const auto dtype = tensor.floating_dtype(); dtype && !is_unused_tensor(name))
       largest = std::max(largest, {tensor.shape.elements(), *dtype});
   }
   return largest.second;
 }
 
 int64_t ModelFolder::weight_bytes() const {
-  if (load_) return size_of(DType::fp32) * static_cast<int64_t>(config_.parameter_count());
+  if (!weights_) return size_of(DType::fp32) * static_cast<int64_t>(config_.parameter_count());
   int64_t bytes = 0;
-  for (const auto& [name, tensor] : weights_->tensors())
-    bytes += is_leftover_buffer(name) ? 0 : tensor.bytes();
+  for (const auto& [name, tensor] : weights_->tensors()) bytes += is_unused_tensor(name) ? 0 : tensor.bytes();
   return bytes;
 }
 
 void ModelFolder::load_into(LanguageModel& model) const {
   if (load_) return load_(model);
-  Unclaimed unclaimed(*weights_);
-  std::vector<std::pair<Parameter*, Initializer>> sources;
-  std::vector<std::pair<Parameter*, std::function<PackedWeight()>>> packed_sources;
-  for (const StoredParameter& stored : stored_parameters(model)) {
-    if (const auto packing = packing_ ? packing_of(stored, *packing_, path_) : std::nullopt) {
-      packed_sources.emplace_back(
-          stored.parameter,
-          claim_packed(*packing, modules_of(stored), stored.parameter->shape()[1], unclaimed, weights_));
-      continue;
-    }
-    const bool tied = model.config().is_tied() && stored.parameter->is_head();
-    std::vector<StoredTensor> pieces;
-    pieces.reserve(stored.parts.size());
-    for (const StoredPart& part : stored.parts) {
-      pieces.push_back(tied ? claim_tied(part, unclaimed, *weights_)
-                            : unclaimed.claim(part.name, part.shape));
-    }
-    sources.emplace_back(stored.parameter, stacked(weights_, std::move(pieces), stored.transposed));
-  }
-  unclaimed.require_none_left();
-  for (const auto& [parameter, source] : sources) parameter->assign(source);
-  for (const auto& [parameter, source] : packed_sources) FrozenStorage::assign_packed(*parameter, source);
+  load_stored_weights(model, weights_, packing_.get());
+  if (has_qat_scales_) load_qat_scales(model, qat_formats_, path_);
 }
 
 }  // namespace mantissa

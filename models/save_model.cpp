@@ -1,9 +1,11 @@
+#include "autograd/forward_context.h"
 #include "autograd/parameter_storage.h"
 #include "core/check.h"
 #include "kernels/elementwise.h"
 #include "kernels/layout.h"
 #include "models/hf/config_json.h"
 #include "models/hf/packed_tensors.h"
+#include "models/hf/qat_scales.h"
 #include "models/model_folder.h"
 
 namespace mantissa {
@@ -19,14 +21,22 @@ std::optional<PackedWeight> packed_form(const StoredParameter& stored, const Sav
   return weight ? std::optional(weight->to(Device::cpu)) : std::nullopt;
 }
 
+// Throws if the dtype is too narrow for a value.
+Tensor narrowed(const Tensor& values, DType dtype, const std::string& name) {
+  Tensor out = kernels::converted(values, dtype);
+  require(dtype == DType::fp32 || all_finite(out) || !all_finite(values),
+          "{} has values that are too large for {}; choose a wider `dtype`", name, dtype);
+  return out;
+}
+
 void append_plain(const StoredParameter& stored, DType dtype, std::vector<TensorToWrite>& tensors) {
   for (int64_t first = 0; const StoredPart& part : stored.parts) {
     const int64_t count = part.shape[stored.transposed ? 1 : 0];
-    tensors.push_back({{part.name, stored_type_of(dtype), part.shape}, [stored, first, count, dtype] {
-                         const Tensor rows = merged_value(stored).slice(first, count);
-                         return kernels::converted(stored.transposed ? kernels::transpose(rows, 0, 1) : rows,
-                                                   dtype);
-                       }});
+    tensors.push_back(
+        {{part.name, stored_type_of(dtype), part.shape}, [stored, first, count, dtype, name = part.name] {
+           const Tensor rows = merged_value(stored).slice(first, count);
+           return narrowed(stored.transposed ? kernels::transpose(rows, 0, 1) : rows, dtype, name);
+         }});
     first += count;
   }
   // Write a frozen weight in chunks where possible, because a whole embedding in FP32 would set the peak
@@ -34,8 +44,8 @@ void append_plain(const StoredParameter& stored, DType dtype, std::vector<Tensor
   const ParameterStorage& storage = ParameterStorage::of(*stored.parameter);
   if (storage.is_remade() && stored.parts.size() == 1 && !stored.transposed &&
       (stored.layer == nullptr || !stored.layer->adapter)) {
-    tensors.back().stretch = [&storage, dtype](int64_t written) {
-      return kernels::converted(storage.remade(written / size_of(dtype)), dtype);
+    tensors.back().stretch = [&storage, dtype, name = stored.parts[0].name](int64_t written) {
+      return narrowed(storage.remade(written / size_of(dtype)), dtype, name);
     };
   }
 }
@@ -66,16 +76,20 @@ void save_model(const Communicator& ranks, LanguageModel& model, const std::file
         linears.emplace_back(part.module(), packed ? std::optional(LayerPacking::of(*packed)) : std::nullopt);
     }
   }
-  const std::string config =
-      config_json(model.config(), options, any_packed ? PackingConfig::write(linears) : Json());
+  require(options.unpack ||
+              std::ranges::none_of(model.layers(),
+                                   [](const DecoderLayer* layer) { return layer->kv_rounding.has_value(); }),
+          "the scales of the model's KV cache cannot be written; save with `unpack`");
+  const Json packing = any_packed ? PackingConfig::write(linears) : Json();
   write_weight_files(ranks, folder, tensors, options.max_file_bytes);
   if (ranks.rank() == 0) {
     for (const auto& [name, content] : options.extras.files) {
       make_folder((folder / name).parent_path());
       write_file(folder / name, content);
     }
+    const bool has_qat_scales = save_qat_scales(model, options.qat_formats, folder);
     // config.json is written last, so that a folder that has one is complete.
-    write_file(folder / "config.json", config);
+    write_file(folder / "config.json", config_json(model.config(), options, packing, has_qat_scales));
   }
   ranks.barrier();
 }

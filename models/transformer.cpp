@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "autograd/linear_op.h"
 #include "autograd/ops.h"
+#include "autograd/parameter_storage.h"
 #include "core/check.h"
 #include "kernels/embedding.h"
 #include "models/family.h"
@@ -49,14 +51,12 @@ LinearLayer parameters_of(Linear& layer) { return {layer.weight, layer.bias ? &*
 
 // Adds the residual and normalises it for `layer`. An adapter reads the layer's input too, so with an adapter
 // the normalised tensor has to be stored.
-NormedInput norm_for(Linear& layer, Norm& norm, const Residual& x, const NormOptions& options) {
+NormedInput norm_for(Linear& layer, Norm& norm, const Residual& x) {
   if (layer.adapter) {
     const Normed normed = norm.after_adding(x.stream, x.branch);
     return {normed.stream, normed.normed};
   }
-  return add_and_norm_for(layer.weight, x.stream, x.branch,
-                          {&norm.weight, norm.bias ? &*norm.bias : nullptr,
-                           options.kind == NormOptions::Kind::layer, options.epsilon});
+  return add_and_norm_for(layer.weight, x.stream, x.branch, norm.spec());
 }
 
 Var project(Linear& layer, const LinearInput& x) {
@@ -67,6 +67,32 @@ Var mlp(Linear& in, const kernels::Activation& activation, Linear& out, const Li
   if (in.adapter || out.adapter) return out(activate(project(in, x), activation));
   return linear(activated_linear(x, parameters_of(in), activation), parameters_of(out));
 }
+
+// RoPE on as many of each head's leading channels as the table has.
+Var rope_on_leading(const Var& qkv, const Heads& heads, const Tensor& cos_sin) {
+  const Heads turned{heads.queries, heads.keys, cos_sin.columns()};
+  if (turned.size == heads.size) return rope(qkv, heads, cos_sin);
+  const Var by_head = reshape(qkv, {qkv.value().elements() / heads.size, heads.size});
+  const Var leading = slice(by_head, 1, 0, turned.size);
+  const Var rotated = rope(reshape(leading, qkv.shape().with(-1, turned.columns())), turned, cos_sin);
+  return reshape(
+      concatenate(
+          {reshape(rotated, leading.shape()), slice(by_head, 1, turned.size, heads.size - turned.size)}, 1),
+      qkv.shape());
+}
+
+Var with_rounded_kv(const Var& qkv, const Heads& heads, const KvRounding& rounding) {
+  const auto rounded = [&](int64_t first, float scale) {
+    const Var exact = to(slice(qkv, -1, first, heads.key_columns()), DType::fp32);
+    return to(fake_quantize(exact / scale, {.element = rounding.element}) * scale, qkv.dtype());
+  };
+  const int64_t queries = heads.query_columns();
+  return concatenate({slice(qkv, -1, 0, queries), rounded(queries, rounding.key_scale),
+                      rounded(queries + heads.key_columns(), rounding.value_scale)},
+                     -1);
+}
+
+Var through(std::optional<Norm>& norm, const Var& x) { return norm ? (*norm)(x) : x; }
 
 Tensor position_ids(int64_t count) {
   std::vector<int32_t> ids(count);
@@ -92,25 +118,45 @@ Block::Block(Module* parent, std::string_view name, const TransformerConfig& con
                          {.sections = std::vector<int64_t>(spec.mlp_sections(), config.mlp_units())})),
       mlp_out(this, "mlp_out", config.mlp_units(), config.width, out_of_branch(config, spec.mlp_bias, 0)),
       config_(config),
-      spec_(std::make_shared<LayerSpec>(spec)) {}
+      spec_(std::make_shared<LayerSpec>(spec)) {
+  if (spec.head_norms) {
+    query_norm.emplace(this, "query_norm", config.attention_heads().size, spec.norm);
+    key_norm.emplace(this, "key_norm", config.attention_heads().size, spec.norm);
+  }
+  if (spec.branch_norms) {
+    attention_out_norm.emplace(this, "attention_out_norm", config.width, spec.norm);
+    mlp_out_norm.emplace(this, "mlp_out_norm", config.width, spec.norm);
+  }
+}
 
-Residual Block::forward(const Residual& x, const Tensor& cos_sin, const Sequences& sequences,
-                        LayerCache* cache) {
+Var Block::attend(Var projected, const Tensor& cos_sin, const Sequences& sequences, LayerCache* cache) {
   const Heads all = config_.attention_heads();
   const int64_t parts = all.columns() / qkv.weight.local_shape()[0];
   const Heads heads{all.queries / parts, all.keys / parts, all.size};
+  if (query_norm && key_norm)
+    projected = norm_heads(projected, heads, query_norm->spec(), key_norm->spec(),
+                           ParameterStorage::of(qkv.weight).split_over());
+  if (spec_->rope) {
+    const Tensor own = family_of(config_.arch).has_sliding_rope
+                           ? cos_sin.slice(spec_->sliding_rope ? 1 : 0, 1).reshape(cos_sin.shape().without(0))
+                           : cos_sin;
+    projected = rope_on_leading(projected, heads, own);
+  }
+  if (kv_rounding) projected = with_rounded_kv(projected, heads, *kv_rounding);
   AttentionOptions options = spec_->attention;
   options.document_starts = sequences.document_starts;
-  const NormedInput first = norm_for(qkv, attention_norm, x, spec_->norm);
-  Var projected = project(qkv, first.normed);
-  if (spec_->rope) projected = rope(projected, heads, cos_sin);
-  const NormedInput second = norm_for(
-      mlp_in, mlp_norm,
-      {first.stream, dropout(attention_out(cache != nullptr ? cache->attend(projected.value(), heads, options)
-                                                            : attention(projected, heads, options)),
-                             config_.dropout)},
-      spec_->norm);
-  const Var mixed = mlp(mlp_in, spec_->activation, mlp_out, second.normed);
+  return cache != nullptr ? cache->attend(projected.value(), heads, options)
+                          : attention(projected, heads, options);
+}
+
+Residual Block::forward(const Residual& x, const Tensor& cos_sin, const Sequences& sequences,
+                        LayerCache* cache) {
+  const NormedInput first = norm_for(qkv, attention_norm, x);
+  Var attended = attend(project(qkv, first.normed), cos_sin, sequences, cache);
+  attended = through(attention_out_norm, attention_out(attended));
+  const NormedInput second =
+      norm_for(mlp_in, mlp_norm, {first.stream, dropout(std::exchange(attended, {}), config_.dropout)});
+  const Var mixed = through(mlp_out_norm, mlp(mlp_in, spec_->activation, mlp_out, second.normed));
   return {second.stream, dropout(mixed, config_.dropout)};
 }
 
@@ -125,7 +171,9 @@ std::vector<Projection> Block::projections() {
     last = fed_by(mlp_out, mlp_in);
     last.first_source_row = (spec_->mlp_sections() - 1) * config_.mlp_units();
   }
-  return {first, attended, fed_by(mlp_in, mlp_norm), last};
+  Projection third = fed_by(mlp_in, mlp_norm);
+  first.source_offset = third.source_offset = spec_->norm.zero_centered_gain ? 1 : 0;
+  return {first, attended, third, last};
 }
 
 Transformer::Transformer(Module* parent, std::string_view name, const TransformerConfig& config)
@@ -146,34 +194,41 @@ Transformer::Transformer(Module* parent, std::string_view name, const Transforme
   (head ? head->weight : token_embedding.weight).mark_as_head();
 }
 
-Tensor Transformer::per_position(int64_t first, int64_t count, Device device) {
-  if (!per_position_.defined() || per_position_.shape()[0] < first + count ||
-      per_position_.device() != device) {
+Tensor Transformer::per_position(RopeVariant variant, int64_t first, int64_t count, Device device) {
+  Tensor& table = per_position_[static_cast<size_t>(variant)];
+  if (!table.defined() || table.shape()[0] < first + count || table.device() != device) {
     const int64_t length =
         std::min(2 * first + count, config_.context);  // leaves room for further generation
-    per_position_ = (position_embedding ? position_ids(length) : rope_table(config_, length)).to(device);
+    table = (position_embedding ? position_ids(length) : rope_table(config_, length, variant)).to(device);
   }
-  return per_position_.slice(first, count);
+  return table.slice(first, count);
 }
 
 Transformer::Embedded Transformer::embed(const Tensor& tokens, int64_t first_position,
-                                         const Tensor& positions) {
+                                         const Tensor& positions, int64_t capacity) {
   require(tokens.shape().rank() == 2 && tokens.columns() >= 1 &&
               first_position + tokens.columns() <= config_.context,
           "the transformer takes [batch, tokens], with 1 to {} tokens, not {}",
           config_.context - first_position, tokens.shape());
-  Tensor places = positions;
-  if (!positions.defined()) {
-    places = per_position(first_position, tokens.columns(), tokens.device());
-  } else {
-    require(positions.shape() == tokens.shape(), "tokens of shape {} cannot have positions of shape {}",
-            tokens.shape(), positions.shape());
-    if (!position_embedding)
-      places = kernels::embed(per_position(0, config_.context, tokens.device()), positions);
+  require(!positions.defined() || positions.shape() == tokens.shape(),
+          "tokens of shape {} cannot have positions of shape {}", tokens.shape(), positions.shape());
+  const auto places = [&](RopeVariant variant) {
+    if (!positions.defined()) return per_position(variant, first_position, tokens.columns(), tokens.device());
+    return position_embedding
+               ? positions
+               : kernels::embed(per_position(variant, 0, config_.context, tokens.device()), positions);
+  };
+  const Family& family = family_of(config_.arch);
+  Tensor table = places(rope_variant_for(config_, std::max(capacity, first_position + tokens.columns())));
+  if (family.has_sliding_rope) {
+    std::vector<int64_t> sizes{2};
+    sizes.insert(sizes.end(), table.shape().begin(), table.shape().end());
+    table = concatenate({table, places(RopeVariant::sliding)}, 0).value().reshape(Shape(sizes));
   }
   Var embedded = token_embedding(tokens);
-  if (position_embedding) embedded = embedded + (*position_embedding)(places);
-  return {{dropout(embedded, config_.dropout)}, position_embedding ? Tensor() : places};
+  if (family.scales_embedding) embedded = embedded * std::sqrt(static_cast<float>(config_.width));
+  if (position_embedding) embedded = embedded + (*position_embedding)(table);
+  return {{dropout(embedded, config_.dropout)}, position_embedding ? Tensor() : table};
 }
 
 std::vector<DecoderLayer*> Transformer::layers() {
@@ -183,13 +238,18 @@ std::vector<DecoderLayer*> Transformer::layers() {
 }
 
 Logits Transformer::logits(const Residual& x) {
-  return {final_norm->after_adding(x.stream, x.branch).normed,
-          head ? &head->weight : &token_embedding.weight};
+  return {final_norm->after_adding(x.stream, x.branch).normed, head ? &head->weight : &token_embedding.weight,
+          config_.logit_cap};
 }
 
 std::vector<Module*> Transformer::embeddings() {
   if (position_embedding) return {&token_embedding, &*position_embedding};
   return {&token_embedding};
+}
+
+std::vector<Module*> Transformer::outputs() {
+  if (head) return {&*final_norm, &*head};
+  return {&*final_norm, &token_embedding};
 }
 
 std::unique_ptr<LanguageModel> make_language_model(const TransformerConfig& config) {

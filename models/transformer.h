@@ -8,6 +8,7 @@
 namespace mantissa {
 
 struct LayerSpec;
+enum class RopeVariant : uint8_t;
 
 // Attention and an MLP, each after a norm and added to the residual stream.
 class Block : public DecoderLayer {
@@ -32,9 +33,13 @@ class Block : public DecoderLayer {
   Norm mlp_norm;
   Linear mlp_in;  // in a gated MLP, the gate projection's rows and then the up projection's
   Linear mlp_out;
+  std::optional<Norm> query_norm, key_norm;              // on each head, in Qwen3 and Gemma 3
+  std::optional<Norm> attention_out_norm, mlp_out_norm;  // on each branch's output, in Gemma 3
 
  private:
   Block(Module* parent, std::string_view name, const TransformerConfig& config, const LayerSpec& spec);
+
+  Var attend(Var projected, const Tensor& cos_sin, const Sequences& sequences, LayerCache* cache);
 
   TransformerConfig config_;
   std::shared_ptr<const LayerSpec> spec_;
@@ -47,10 +52,12 @@ class Transformer : public LanguageModel {
   Transformer(Module* parent, std::string_view name, const TransformerConfig& config);
 
   const TransformerConfig& config() const override { return config_; }
-  Embedded embed(const Tensor& tokens, int64_t first_position = 0, const Tensor& positions = {}) override;
+  Embedded embed(const Tensor& tokens, int64_t first_position = 0, const Tensor& positions = {},
+                 int64_t capacity = 0) override;
   std::vector<DecoderLayer*> layers() override;
   Logits logits(const Residual& x) override;
   std::vector<Module*> embeddings() override;
+  std::vector<Module*> outputs() override;
   Linear* own_head() override { return head ? &*head : nullptr; }
 
   Embedding token_embedding;
@@ -60,12 +67,12 @@ class Transformer : public LanguageModel {
   std::optional<Linear> head;  // absent when tied to the token embedding
 
  private:
-  // The rows of `per_position_` from `first`.
-  Tensor per_position(int64_t first, int64_t count, Device device);
+  // The rows of that table of `per_position_` from `first`.
+  Tensor per_position(RopeVariant variant, int64_t first, int64_t count, Device device);
 
   TransformerConfig config_;
-  // The RoPE table, or else the position ids, grown to cover the longest sequence so far.
-  Tensor per_position_;
+  // A table for each variant of RoPE, or else the position ids, grown to cover the longest sequence so far.
+  std::array<Tensor, 3> per_position_;
 };
 
 }  // namespace mantissa

@@ -17,6 +17,22 @@ void require_size(std::string_view setting, std::optional<int64_t> size) {
           TransformerConfig::kMaxSize);
 }
 
+void require_features(const TransformerConfig& config, const Family& family) {
+  const auto only_if = [&](bool has_it, bool is_used, std::string_view setting) {
+    require(has_it || !is_used, "{} has no {}", family.name, with_settings(setting));
+  };
+  const Features& has = family.features;
+  only_if(has.sliding_window, config.sliding_window != 0, "`sliding_window`");
+  only_if(has.chosen_sliding_layers, !config.sliding_layers.empty(), "choice of sliding layers");
+  only_if(has.chosen_rope_layers, !config.rope_layers.empty(), "choice of layers with RoPE");
+  only_if(has.partial_rope, config.rotary_share != 1, "partial RoPE");
+  only_if(has.scalars, config.query_scalar || config.logit_cap != 0, "query scalar or logit cap");
+  require(config.sliding_window >= 0, "`sliding_window` must be 0 or more, not {}", config.sliding_window);
+  for (const std::vector<bool>* list : {&config.sliding_layers, &config.rope_layers})
+    require(list->empty() || std::ssize(*list) == config.layers,
+            "a list of {} layers does not fit the model's {}", list->size(), config.layers);
+}
+
 }  // namespace
 
 Architecture architecture_named(std::string_view name) {
@@ -43,6 +59,7 @@ void TransformerConfig::validate() const {
   require(std::isfinite(norm_epsilon) && norm_epsilon >= 0, "the norms' epsilon is {}", norm_epsilon);
   require(padding_token.value_or(0) >= 0 && padding_token.value_or(0) < vocab,
           "pad_token_id {} is outside the vocabulary of {}", padding_token.value_or(0), vocab);
+  require_features(*this, family_of(arch));
   family_of(arch).validate(*this);
 }
 
@@ -66,7 +83,8 @@ double TransformerConfig::parameter_count() const {
   const LayerSpec spec = layer_spec(*this, 0);
   const Heads split = attention_heads();
   const double norm = matrix(width, 1, spec.norm.kind == NormOptions::Kind::layer);
-  const double block = 2 * norm + matrix(split.columns(), width, spec.qkv_bias) +
+  const double block = (spec.branch_norms ? 4 : 2) * norm + (spec.head_norms ? matrix(2, split.size) : 0) +
+                       matrix(split.columns(), width, spec.qkv_bias) +
                        matrix(width, split.query_columns(), spec.attention_out_bias) +
                        matrix(spec.mlp_sections() * mlp_units(), width, spec.mlp_bias) +
                        matrix(width, mlp_units(), spec.mlp_bias);

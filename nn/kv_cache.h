@@ -17,6 +17,7 @@ class KvCache {
   explicit KvCache(int64_t capacity, std::string_view format = "auto");
   ~KvCache();
 
+  int64_t capacity() const { return capacity_; }
   int64_t length() const;
   // The size of the tokens stored so far, not of the whole capacity.
   int64_t bytes() const;

@@ -80,14 +80,15 @@ Embedding::Embedding(Module* parent, std::string_view name, int64_t entries, int
       padding_(options.padding) {}
 
 Norm::Norm(Module* parent, std::string_view name, int64_t width, const NormOptions& options)
-    : Module(parent, name), weight(this, "weight", {width}, constant(1)), options_(options) {
+    : Module(parent, name),
+      weight(this, "weight", {width}, constant(options.zero_centered_gain ? 0 : 1)),
+      options_(options) {
   if (options.kind == NormOptions::Kind::layer) bias.emplace(this, "bias", Shape{width}, constant(0));
 }
 
-Normed Norm::after_adding(const Var& x, const Var& branch) {
-  return add_and_norm(
-      x, branch,
-      {&weight, bias ? &*bias : nullptr, options_.kind == NormOptions::Kind::layer, options_.epsilon});
+NormSpec Norm::spec() {
+  return {&weight, bias ? &*bias : nullptr, options_.kind == NormOptions::Kind::layer, options_.epsilon,
+          options_.zero_centered_gain};
 }
 
 }  // namespace mantissa

@@ -82,6 +82,7 @@ struct NormOptions {
 
   Kind kind = Kind::layer;
   float epsilon = 1e-5F;
+  bool zero_centered_gain = false;  // the weight starts at 0, and the norm multiplies by 1 + weight
 };
 
 // LayerNorm, which has a bias, or RMSNorm, which has none.
@@ -90,7 +91,8 @@ class Norm : public Module {
   Norm(Module* parent, std::string_view name, int64_t width, const NormOptions& options = {});
 
   Var operator()(const Var& x) { return after_adding(x, {}).normed; }
-  Normed after_adding(const Var& x, const Var& branch);
+  Normed after_adding(const Var& x, const Var& branch) { return add_and_norm(x, branch, spec()); }
+  NormSpec spec();
 
   Parameter weight;
   std::optional<Parameter> bias;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
+#include "core/scale_rules.h"
 #include "kernels/embedding.h"
 #include "kernels/gemm.h"
 #include "kernels/layout.h"
@@ -18,6 +20,71 @@ Tensor times_gains(const Tensor& matrix, const Tensor& gains) {
   return out;
 }
 
+QuantizedTensor rounded_input(const PackedWeight::Piece& piece, const Tensor& x, const Tensor& non_finite) {
+  if (!piece.input) return QuantizedTensor::plain(x);
+  const kernels::QuantizeOptions options{.non_finite = non_finite, .multiplier = piece.input_multiplier};
+  if (piece.input_offset == 0) return kernels::quantize(x, *piece.input, options);
+  const Tensor offset = Tensor::scalar(piece.input_offset, x.device());
+  const Tensor shifted = Tensor::empty(x.shape(), DType::fp32, x.device());
+  kernels::binary(kernels::Binary::add, x, offset, shifted);
+  kernels::binary(kernels::Binary::subtract,
+                  kernels::dequantize(kernels::quantize(shifted, *piece.input, options)), offset, shifted);
+  return QuantizedTensor::plain(shifted);
+}
+
+// The same values under FP32 scales for `block`, whose sides must divide those of the matrix's own blocks.
+QuantizedTensor with_fp32_scales(const QuantizedTensor& matrix, BlockShape block, ZeroPoint zero_point) {
+  QuantizedTensor out = QuantizedTensor::empty({.element = matrix.spec.element,
+                                                .block = block,
+                                                .block_scale = BlockScale::fp32,
+                                                .zero_point = zero_point},
+                                               matrix.rows, matrix.columns, Device::cpu);
+  out.codes = matrix.codes;
+  const Tensor scales = scales_in_fp32(matrix);
+  const BlockShape own =
+      matrix.block_scales.defined() ? matrix.block() : BlockShape{matrix.rows, matrix.columns};
+  const int64_t across = out.block_scales.columns();
+  for (int64_t at = 0; at < out.block_scales.elements(); ++at) {
+    const int64_t from =
+        at / across * block.rows / own.rows * scales.columns() + at % across * block.columns / own.columns;
+    out.block_scales.data<float>()[at] = scales.data<float>()[from];
+    if (out.zero_points.defined())
+      out.zero_points.data<float>()[at] =
+          matrix.zero_points.defined() ? matrix.zero_points.data<float>()[from] : 0;
+  }
+  return out;
+}
+
+// Whether the parts' codes and scales can be laid below each other as they are.
+bool line_up(std::span<const QuantizedTensor> parts) {
+  const QuantizedTensor& first = parts[0];
+  return std::ranges::all_of(parts, [&](const QuantizedTensor& part) {
+    return part.spec == first.spec && first.spec.block.rows >= 1 &&
+           (&part == &parts.back() || part.rows % first.spec.block.rows == 0) &&
+           (!first.tensor_scale.defined() || part.tensor_scale.item() == first.tensor_scale.item());
+  });
+}
+
+// The parts with one format, whose blocks are single rows.
+std::vector<QuantizedTensor> lined_up(std::span<const QuantizedTensor> parts) {
+  const int64_t columns = parts[0].columns;
+  int64_t group = 0;
+  ZeroPoint zero_point = ZeroPoint::none;
+  bool is_plain = !parts[0].spec.element.packed();
+  for (const QuantizedTensor& part : parts) {
+    if (part.block_scales.defined() && part.block().columns < columns)
+      group = std::gcd(group, part.block().columns);
+    zero_point = std::max(zero_point, part.spec.zero_point);
+    is_plain |= part.spec.element != parts[0].spec.element;
+  }
+  std::vector<QuantizedTensor> alike(parts.size());
+  std::ranges::transform(parts, alike.begin(), [&](const QuantizedTensor& part) {
+    return is_plain ? QuantizedTensor::plain(kernels::dequantize(part))
+                    : with_fp32_scales(part, {1, group}, zero_point);
+  });
+  return alike;
+}
+
 }  // namespace
 
 void PackedWeight::multiply(const Tensor& x, const Tensor& bias, const Tensor& non_finite,
@@ -29,10 +96,7 @@ void PackedWeight::multiply(const Tensor& x, const Tensor& bias, const Tensor& n
   };
   for (const Piece& piece : pieces) {
     const Tensor own = piece.channels.defined() ? select_columns(input, piece.channels) : input;
-    const QuantizedTensor rounded =
-        piece.input ? kernels::quantize(own, *piece.input,
-                                        {.non_finite = non_finite, .multiplier = piece.input_multiplier})
-                    : QuantizedTensor::plain(own);
+    const QuantizedTensor rounded = rounded_input(piece, own, non_finite);
     const bool first = &piece == pieces.data();
     kernels::gemm(operand(rounded), operand(piece.matrix), sums,
                   {.transpose_b = true, .bias = first ? bias : Tensor(), .accumulate = !first});
@@ -66,9 +130,36 @@ int64_t PackedWeight::bytes() const {
 PackedWeight PackedWeight::to(Device device) const {
   PackedWeight moved{.input_gains = input_gains.to(device)};
   for (const Piece& piece : pieces)
-    moved.pieces.push_back(
-        {piece.matrix.to(device), piece.input, piece.input_multiplier.to(device), piece.channels.to(device)});
+    moved.pieces.push_back({piece.matrix.to(device), piece.input, piece.input_multiplier.to(device),
+                            piece.channels.to(device), piece.input_offset});
   return moved;
+}
+
+Tensor scales_in_fp32(const QuantizedTensor& matrix) {
+  const float whole = matrix.tensor_scale.defined() ? matrix.tensor_scale.item() : 1;
+  if (!matrix.block_scales.defined()) return Tensor::from_floats({1, 1}, {whole});
+  Tensor scales = Tensor::empty(matrix.block_scales.shape());
+  for (int64_t at = 0; float& scale : scales.floats())
+    scale = whole * read_block_scale(matrix.spec.block_scale, matrix.block_scales.data(), at++);
+  return scales;
+}
+
+QuantizedTensor stacked(std::span<const QuantizedTensor> parts) {
+  if (parts.size() == 1) return parts[0];
+  const std::vector<QuantizedTensor> alike =
+      line_up(parts) ? std::vector(parts.begin(), parts.end()) : lined_up(parts);
+  int64_t rows = 0;
+  for (const QuantizedTensor& part : alike) rows += part.rows;
+  QuantizedTensor whole = QuantizedTensor::empty(alike[0].spec, rows, alike[0].columns, Device::cpu);
+  whole.tensor_scale = alike[0].tensor_scale;
+  for (int64_t first = 0; const QuantizedTensor& part : alike) {
+    const QuantizedTensor place = whole.slice(std::exchange(first, first + part.rows), part.rows);
+    for (const auto array :
+         {&QuantizedTensor::codes, &QuantizedTensor::block_scales, &QuantizedTensor::zero_points}) {
+      if ((place.*array).defined()) (place.*array).copy_from(part.*array);
+    }
+  }
+  return whole;
 }
 
 Tensor select_columns(const Tensor& matrix, const Tensor& indices) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "core/quantized_tensor.h"
@@ -17,6 +18,8 @@ struct PackedWeight {
     // dynamically.
     Tensor input_multiplier{};
     Tensor channels{};  // int32 indices; undefined means all channels, in order
+    float input_offset =
+        0;  // for a static scale with a zero point: added to the input before rounding, and then subtracted
   };
 
   std::vector<Piece> pieces;
@@ -27,9 +30,21 @@ struct PackedWeight {
   // The equivalent weight of a plain linear layer, ignoring the quantisation of the input. It stays quantised
   // if there are no `channels` or `input_gains` to fold in.
   QuantizedTensor matrix() const;
+  // Whether the only piece's matrix is the layer's weight as it stands.
+  bool is_one_matrix() const {
+    return pieces.size() == 1 && !pieces[0].channels.defined() && !input_gains.defined();
+  }
+
   int64_t bytes() const;
   PackedWeight to(Device device) const;
 };
+
+// For a packed matrix on the CPU, each block's scale times the tensor's. It is [1, 1] if there are no blocks.
+Tensor scales_in_fp32(const QuantizedTensor& matrix);
+
+// The rows of several matrices on the CPU, one below the other. If their scales do not line up, the result
+// has FP32 scales for smaller blocks. If their elements differ, it is plain FP32.
+QuantizedTensor stacked(std::span<const QuantizedTensor> parts);
 
 // The columns of `matrix` at the int32 `indices`, in FP32.
 Tensor select_columns(const Tensor& matrix, const Tensor& indices);

@@ -1,6 +1,7 @@
 #include "quant/calibration.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <set>
 
@@ -59,7 +60,12 @@ std::vector<InputStatistics> Calibration::measure(DecoderLayer& block, bool with
   }
   std::vector<InputStatistics> statistics(projections.size());
   std::ranges::transform(projections, statistics.begin(), [&](const Projection& projection) {
-    return observer.sums.at(&projection.layer->weight).finish();
+    InputStatistics inputs = observer.sums.at(&projection.layer->weight).finish();
+    require(std::ranges::all_of(inputs.mean_square, [](float square) { return std::isfinite(square); }),
+            "the inputs of {} are not finite, or overflow when squared, so the model cannot be calibrated; "
+            "check it with `mantissa eval`",
+            projection.layer->name());
+    return inputs;
   });
   return statistics;
 }

@@ -17,10 +17,13 @@ class Calibration {
   Calibration(LanguageModel& model, const Batches& batches, Device device);
 
   // Returns the input statistics of each of `block.projections()`. `block` must be the next one, and
-  // initialised.
+  // initialised. Throws if they are not finite.
   std::vector<InputStatistics> measure(DecoderLayer& block, bool with_gram, const Progress& progress) const;
   // Advances the residual stream through `block`, ready for the block after it.
   void pass_through(DecoderLayer& block);
+
+  // The residual stream of one of the batches, before the next block.
+  const Tensor& stream(int64_t batch) const { return parts_[batch].stream; }
 
   // Why this text is useless for calibration, or empty if it is usable.
   const std::string& defect() const { return defect_; }

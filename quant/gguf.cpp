@@ -9,13 +9,13 @@
 #include "core/text.h"
 #include "kernels/cpu/team.h"
 #include "kernels/reduce.h"
-#include "models/rope_table.h"
 #include "precision/packed_weight.h"
 #include "quant/calibration.h"
 #include "quant/compress.h"
 #include "quant/gguf/model_keys.h"
 #include "quant/gguf/model_tensors.h"
 #include "quant/gguf/rows.h"
+#include "quant/gguf/tokenizer_keys.h"
 
 namespace mantissa {
 namespace {
@@ -24,19 +24,6 @@ using gguf::Type;
 
 constexpr float kLargestHalf = 65504;
 
-// Expresses RoPE scaling as llama.cpp wants it: a divisor for each unscaled frequency.
-gguf::TensorEntry rope_divisors(TransformerConfig config) {
-  const std::vector<double> scaled = rope_frequencies(config);
-  config.rope_scaling = {};
-  std::vector<float> divisors(scaled.size());
-  std::ranges::transform(rope_frequencies(config), scaled, divisors.begin(),
-                         [](double plain, double own) { return static_cast<float>(plain / own); });
-  return {"rope_freqs.weight", {std::ssize(divisors)}, Type::f32, [divisors] {
-            return std::string(reinterpret_cast<const char*>(divisors.data()),
-                               divisors.size() * sizeof(float));
-          }};
-}
-
 class Export {
  public:
   Export(const ModelFolder& folder, const GgufOptions& options)
@@ -44,11 +31,11 @@ class Export {
 
   GgufReport write(const std::filesystem::path& file) {
     gguf::Metadata metadata;
-    gguf::add_architecture(model_.config(), metadata);
+    report_.notes = gguf::add_architecture(model_.config(), metadata);
     if (!options_.name.empty()) metadata.add("general.name", options_.name);
     metadata.add("general.file_type", mix_.file_type);
     metadata.add("general.quantization_version", int64_t{2});
-    report_.notes = gguf::add_tokenizer(folder_, metadata);
+    std::ranges::move(gguf::add_tokenizer(folder_, metadata), std::back_inserter(report_.notes));
     load();
     guess_head_importance();
     if (options_.calibration.count > 0) measure_importance();
@@ -61,7 +48,7 @@ class Export {
       linear_bytes += static_cast<double>(entry.bytes());
       linear_weights += static_cast<double>(entry.shape.elements());
     }
-    if (model_.config().rope_scaling) entries.push_back(rope_divisors(model_.config()));
+    std::ranges::move(gguf::rope_tensors(model_.config()), std::back_inserter(entries));
     for (const gguf::TensorEntry& entry : entries) ++report_.tensors[std::string(describe(entry.type).name)];
     for (const auto& [note, count] : tensors_by_note_)
       report_.notes.push_back(fmt::format("{}: {}", counted(count, "tensor"), note));
@@ -79,6 +66,9 @@ class Export {
     if (!trained.empty() && !folder_.is_quantized())
       compress(model_, {.formats = trained, .device = options_.device});
     model_.initialize(1, options_.device);
+    if (std::ranges::any_of(model_.layers(),
+                            [](const DecoderLayer* layer) { return layer->kv_rounding.has_value(); }))
+      report_.notes.emplace_back("the KV cache's format is left to llama.cpp");
   }
 
   void set_importance(const Parameter& weight, std::vector<float> mean_squares) {
@@ -93,9 +83,7 @@ class Export {
   // Estimates the head's importance without data: the final norm's gains show which of its inputs are large.
   void guess_head_importance() {
     const std::vector<gguf::ModelTensor> tensors = gguf::tensors_of(model_);
-    const Tensor gains = std::ranges::find(tensors, "output_norm", &gguf::ModelTensor::role)
-                             ->parameter->value()
-                             .to(Device::cpu);
+    const Tensor gains = std::ranges::find(tensors, "output_norm", &gguf::ModelTensor::role)->value();
     std::vector<float> squares(gains.elements());
     std::ranges::transform(gains.floats(), squares.begin(), [](float gain) { return gain * gain; });
     set_importance(**std::ranges::find_if(model_.parameters(), &Parameter::is_head), squares);
@@ -143,7 +131,7 @@ class Export {
     const std::optional<PackedWeight> packed = ParameterStorage::of(parameter).packed();
     if (!packed) return {};
     if (packed->pieces[0].input) ++tensors_by_note_["the inputs' rounding is left to llama.cpp"];
-    const bool is_simple = packed->pieces.size() == 1 && !packed->input_gains.defined();
+    const bool is_simple = packed->is_one_matrix();
     const QuantizedTensor& matrix = packed->pieces[0].matrix;
     if (is_simple && gguf::has_grid_of(type, matrix)) return matrix;
     if (type == Type::f32) return {};
@@ -165,7 +153,7 @@ class Export {
         tensor.name(), tensor.shape(), type, [this, tensor, type, codes] {
           show(calibration_share_ + (1 - calibration_share_) * written_ / model_.config().parameter_count());
           written_ += static_cast<double>(tensor.shape().elements());
-          const Tensor value = tensor.parameter->value().to(Device::cpu);
+          const Tensor value = tensor.value();
           require(kernels::amax(value).item() <=
                       (type == Type::f32 || type == Type::bf16 ? kLargestFloat : kLargestHalf),
                   "{} has values that are not finite, or too large for {}", tensor.parameter->name(),

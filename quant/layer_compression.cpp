@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "kernels/quantize.h"
 #include "kernels/reduce.h"
+#include "precision/fixed_grid.h"
 #include "quant/grid.h"
 #include "quant/matrices.h"
 #include "quant/pruning.h"
@@ -42,7 +43,7 @@ LayerCompression::LayerCompression(Linear& layer, const CompressOptions& options
       weights_(exact_),
       report_{.layer = layer.name(), .weights = exact_.elements()} {
   require(all_finite(exact_), "{} has non-finite values", layer.weight.name());
-  if (defect_.empty() && !inputs_.is_usable()) defect_ = "its calibration inputs are all zero or not finite";
+  if (defect_.empty() && !inputs_.is_usable()) defect_ = "its calibration inputs are all zero";
 }
 
 LayerReport LayerCompression::run(const InputSource& source, int64_t first_to_clip) {
@@ -133,7 +134,12 @@ PackedWeight::Piece LayerCompression::piece_of(const LayerFormat& format,
   if (!channels.empty()) piece.channels = indices_on(Device::cpu, channels);
   const Tensor own =
       channels.empty() ? weights_ : select_columns(weights_, piece.channels.to(options_.device));
-  piece.matrix = kernels::quantize(own, format.weights).to(Device::cpu);
+  // Weights that were trained on a fixed grid stay on it, unless smoothing or outliers have changed the
+  // matrix.
+  const auto& grid = ParameterStorage::grid(layer_.weight);
+  const bool keeps_grid =
+      grid && grid->scales().spec == format.weights && options_.method <= CompressMethod::gptq;
+  piece.matrix = (keeps_grid ? grid->round(own) : kernels::quantize(own, format.weights)).to(Device::cpu);
   if (format.inputs && format.inputs->tensor_scale == TensorScale::delayed)
     piece.input_multiplier =
         Tensor::scalar(tensor_multiplier(std::ranges::max(inputs_.amax), tensor_target(*format.inputs)));

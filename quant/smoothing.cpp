@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "autograd/ops.h"
 #include "kernels/cpu/team.h"
 #include "kernels/layout.h"
 #include "kernels/quantize.h"
@@ -90,9 +91,12 @@ bool InputSource::divide_by(const std::vector<float>& scales) const {
     factors[projection_.first_source_row + source_of(channel)] = 1 / scales[channel];
   for (Parameter* parameter : {projection_.source_weight, projection_.source_bias}) {
     if (parameter == nullptr) continue;
-    const Tensor value = parameter->value();
-    parameter->assign(
-        copy_of(value.shape().rank() == 1 ? times_columns(value, factors) : times_rows(value, factors)));
+    // A zero-centred gain scales the channels by 1 + its value.
+    const float offset = parameter == projection_.source_weight ? projection_.source_offset : 0;
+    const Tensor value = offset == 0 ? parameter->value() : (Var(parameter->value()) + offset).value();
+    const Tensor scaled =
+        value.shape().rank() == 1 ? times_columns(value, factors) : times_rows(value, factors);
+    parameter->assign(copy_of(offset == 0 ? scaled : (Var(scaled) - offset).value()));
   }
   return true;
 }

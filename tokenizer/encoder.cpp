@@ -1,6 +1,5 @@
 #include "tokenizer/encoder.h"
 
-#include "core/check.h"
 #include "tokenizer/tables.h"
 
 namespace mantissa {
@@ -11,42 +10,60 @@ constexpr size_t kLongestKnownWord = 64, kMostKnownIds = size_t{1} << 18;
 
 }  // namespace
 
-void Encoder::encode(std::string_view text, std::vector<int32_t>& ids) {
+void Encoder::encode(std::string_view text, std::vector<int32_t>& ids, Place place) {
   if (tokenizer_.tables() == nullptr) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
     ids.insert(ids.end(), bytes, bytes + text.size());
     return;
   }
   tokenizer_.tables()->in_raw_text.split(
-      text, [&](std::string_view part) { normalize(part, ids); }, [&](int32_t id) { ids.push_back(id); });
+      text, [&](std::string_view part) { normalize(part, place, ids); },
+      [&](int32_t id) {
+        ids.push_back(id);
+        place = Place::inner;
+      });
 }
 
 // A run of bytes that are not valid UTF-8 becomes a word of its own.
-void Encoder::normalize(std::string_view text, std::vector<int32_t>& ids) {
+void Encoder::normalize(std::string_view text, Place place, std::vector<int32_t>& ids) {
   const Tokenizer::Tables& tables = *tokenizer_.tables();
   for_each_stretch(text, [&](std::string_view stretch, bool valid) {
-    if (!valid) return add_word(stretch, ids);
     std::string changed;
-    for (const NormalForm form : tables.normal_forms) stretch = changed = normalized(stretch, form);
-    tables.in_normalized_text.split(
-        stretch, [&](std::string_view part) { split(part, 0, ids); }, [&](int32_t id) { ids.push_back(id); });
+    if (valid && !tables.preparation.normalizers.empty())
+      stretch = changed = tables.preparation.normalize(stretch, place);
+    valid ? tables.in_normalized_text.split(
+                stretch, [&](std::string_view part) { split(part, place, 0, ids); },
+                [&](int32_t id) {
+                  ids.push_back(id);
+                  place = Place::inner;
+                })
+          : add_word(stretch, ids);
+    place = Place::continued;
   });
 }
 
-void Encoder::split(std::string_view text, size_t stage, std::vector<int32_t>& ids) {
-  const std::vector<WordSplitter>& splitters = tokenizer_.tables()->splitters;
-  if (text.empty()) return;
-  if (stage == splitters.size()) return add_word(text, ids);
-  const WordSplitter& splitter = splitters[stage];
-  if (splitter.adds_space && text[0] != ' ') return split(fmt::format(" {}", text), stage, ids);
+void Encoder::split(std::string_view text, Place place, size_t stage, std::vector<int32_t>& ids) {
+  const Preparation& preparation = tokenizer_.tables()->preparation;
+  if (stage == preparation.splitters.size())
+    return preparation.is_byte_level ? add_word(text, ids) : cut_at_spaces(text, ids);
+  preparation.splitters[stage].split(
+      text, place, [&](std::string_view word, Place own) { split(word, own, stage + 1, ids); });
+}
+
+// SentencePiece's style often takes a whole text as one word. Cutting it where no merge can cross gives the
+// same tokens, from short words that can be remembered.
+void Encoder::cut_at_spaces(std::string_view word, std::vector<int32_t>& ids) {
+  const Tokenizer::Tables& tables = *tokenizer_.tables();
+  const auto& known = tables.alphabet.of_character;
+  const bool may_cut = tables.whole_words.empty() && known.contains(first_character(kSpaceMark).code);
   size_t done = 0;
-  while (const auto match = splitter.pattern ? splitter.pattern->find(text, done) : std::nullopt) {
-    if (match->end <= match->first) break;  // a pattern with \K can still give an empty match
-    split(text.substr(done, match->first - done), stage + 1, ids);
-    split(text.substr(match->first, match->end - match->first), stage + 1, ids);
-    done = match->end;
+  for (size_t at = 0; may_cut && (at = word.find(kSpaceMark, at + 1)) != std::string_view::npos;) {
+    const int32_t before = last_character(word.substr(0, at)).code;
+    if (!known.contains(before) || tables.join_a_space.contains(before)) continue;
+    add_word(word.substr(done, at - done), ids);
+    done = at;
   }
-  split(text.substr(done), stage + 1, ids);
+  add_word(word.substr(done), ids);
 }
 
 void Encoder::add_word(std::string_view word, std::vector<int32_t>& ids) {
@@ -58,8 +75,12 @@ void Encoder::add_word(std::string_view word, std::vector<int32_t>& ids) {
   const Tokenizer::Tables& tables = *tokenizer_.tables();
   std::string owned(word);
   const int64_t first = std::ssize(ids);
-  const auto whole = tables.whole_words.find(owned);
-  whole != tables.whole_words.end() ? ids.push_back(whole->second) : tables.merges.encode(word, ids);
+  if (const auto whole = tables.whole_words.find(owned); whole != tables.whole_words.end()) {
+    ids.push_back(whole->second);
+  } else {
+    tables.alphabet.spell(word, ids);
+    tables.merges.apply(ids, first);
+  }
   if (word.size() > kLongestKnownWord) return;
   if (std::max(known_ids_.size(), known_.size()) > kMostKnownIds) {
     known_.clear();

@@ -9,6 +9,8 @@ namespace {
 
 uint64_t joined(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
 
+constexpr int32_t kNone = -1;
+
 struct Symbol {
   int32_t id;  // `kNone` once the symbol has been merged into its left neighbour
   int32_t before, after;
@@ -26,16 +28,13 @@ const Merges::Merge* Merges::find(int32_t left, int32_t right) const {
   return found == by_pair_.end() ? nullptr : &found->second;
 }
 
-void Merges::encode(std::string_view word, std::vector<int32_t>& ids) const {
-  require(word.size() < INT32_MAX, "a word of {} bytes is over the limit of {}", word.size(), INT32_MAX);
-  std::vector<Symbol> symbols;
-  symbols.reserve(word.size());
-  for (const char byte : word) {
-    const auto place = static_cast<int32_t>(symbols.size());
-    if (const int32_t id = of_byte[static_cast<uint8_t>(byte)]; id != kNone)
-      symbols.push_back({id, place - 1, place + 1});
-  }
-  const auto end = static_cast<int32_t>(symbols.size());
+void Merges::apply(std::vector<int32_t>& ids, size_t first) const {
+  require(ids.size() - first < INT32_MAX, "a word of {} tokens is over the limit of {}", ids.size() - first,
+          INT32_MAX);
+  const auto end = static_cast<int32_t>(ids.size() - first);
+  std::vector<Symbol> symbols(end);
+  for (int32_t place = 0; place < end; ++place) symbols[place] = {ids[first + place], place - 1, place + 1};
+  ids.resize(first);
   const auto merge_at = [&](int32_t place) {
     return place >= 0 && symbols[place].after < end
                ? find(symbols[place].id, symbols[symbols[place].after].id)

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <array>
+#include <cstddef>
 #include <cstdint>
-#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -11,16 +10,11 @@ namespace mantissa {
 // BPE's merge rules: which pairs of adjacent tokens merge into which token, and in what order.
 class Merges {
  public:
-  static constexpr int32_t kNone = -1;
-
-  Merges() { of_byte.fill(kNone); }
-
   // Adds a rule. Rules that are added earlier have a lower rank, and apply first.
   void add(int32_t left, int32_t right, int32_t merged);
-  // Appends the word's tokens to `ids`, in O(n log n) time.
-  void encode(std::string_view word, std::vector<int32_t>& ids) const;
+  // Merges the tokens of `ids` from the index `first` on, in O(n log n) time.
+  void apply(std::vector<int32_t>& ids, size_t first) const;
 
-  std::array<int32_t, 256> of_byte{};
   std::vector<std::pair<int32_t, int32_t>> pairs;  // the merged pairs, in order of rank
 
  private:

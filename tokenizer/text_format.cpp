@@ -6,26 +6,10 @@
 #include "core/checksum.h"
 #include "core/json.h"
 #include "core/text.h"
+#include "tokenizer/encoder.h"
 #include "tokenizer/tables.h"
 
 namespace mantissa {
-namespace {
-
-constexpr const char* kConfigFile = "tokenizer_config.json";
-
-Json settings_in(const CompanionFiles& files, const char* name) {
-  return files.contains(name) ? parse_json_object(files.at(name), name) : Json::object();
-}
-
-std::optional<int32_t> added_token(const Tokenizer& tokenizer, const std::string& text) {
-  for (const AddedTokens* added :
-       {&tokenizer.tables()->in_raw_text, &tokenizer.tables()->in_normalized_text}) {
-    if (const auto found = added->all().find(text); found != added->all().end()) return found->second.id;
-  }
-  return {};
-}
-
-}  // namespace
 
 std::map<std::string, std::string> chat_templates_in(const CompanionFiles& files) {
   std::map<std::string, std::string> templates;
@@ -35,13 +19,14 @@ std::map<std::string, std::string> chat_templates_in(const CompanionFiles& files
       templates[path == kChatTemplateFile ? "default" : path.stem()] = without_bom(text);
   }
   if (!templates.empty()) return templates;
-  const Json stored = settings_in(files, kConfigFile).value("chat_template", Json());
+  Json stored = settings_in(files, kTokenizerConfigFile).value("chat_template", Json());
+  if (stored.is_null()) stored = settings_in(files, "chat_template.json").value("chat_template", Json());
   if (stored.is_string()) return {{"default", stored}};
   for (const Json& entry : stored) {
     require(entry.contains("name") && entry["name"].is_string() && entry.contains("template") &&
                 entry["template"].is_string(),
             "{}: chat_template must be a string, or a list of objects with a name and a template",
-            kConfigFile);
+            kTokenizerConfigFile);
     templates[entry["name"]] = entry["template"];
   }
   return templates;
@@ -57,17 +42,10 @@ TextFormat::TextFormat(Tokenizer own, const CompanionFiles& files, std::optional
   // Without a tokenizer the ids are bytes, and any tokens in the config are only `transformers`' defaults.
   if (tokenizer.tables() == nullptr) return;
 
-  for (const char* file : {"special_tokens_map.json", kConfigFile}) {
-    const Json settings = settings_in(files, file);
-    for (const auto& [name, token] : settings.items()) {
-      const Json& text = token.contains("content") ? token["content"] : token;
-      if (name.ends_with("_token") && text.is_string()) special_tokens[name] = text;
-    }
-  }
+  special_tokens = special_tokens_in(files);
   const auto named = [&](const char* name) -> std::optional<int32_t> {
     if (!special_tokens.contains(name)) return {};
-    const std::vector<int32_t> ids = tokenizer.encode(special_tokens.at(name));
-    return ids.size() == 1 ? std::optional(ids[0]) : added_token(tokenizer, special_tokens.at(name));
+    return tokenizer.tables()->added_token(special_tokens.at(name));
   };
   start_token = start ? start : named("bos_token");
   end_tokens = std::move(ends);
@@ -77,7 +55,8 @@ TextFormat::TextFormat(Tokenizer own, const CompanionFiles& files, std::optional
   }
   // A tokenizer.json on its own names no end token, but these spellings leave no doubt.
   for (const char* text : {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"}) {
-    if (const auto end = added_token(tokenizer, text); end && end_tokens.empty()) end_tokens = {*end};
+    if (const auto end = tokenizer.tables()->added_token(text); end && end_tokens.empty())
+      end_tokens = {*end};
   }
   // Where the files are silent, `transformers` takes these from the tokenizer's class.
   if (start_token) special_tokens.try_emplace("bos_token", tokenizer.decode({&*start_token, 1}));
@@ -85,7 +64,10 @@ TextFormat::TextFormat(Tokenizer own, const CompanionFiles& files, std::optional
 }
 
 std::vector<int32_t> TextFormat::document_end() const {
-  return end_tokens.empty() ? tokenizer.encode("\n") : std::vector{end_tokens[0]};
+  if (!end_tokens.empty()) return {end_tokens[0]};
+  std::vector<int32_t> newline;
+  Encoder(tokenizer).encode("\n", newline, Place::continued);
+  return newline;
 }
 
 }  // namespace mantissa

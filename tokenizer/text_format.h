@@ -5,15 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "tokenizer/tokenizer.h"
+#include "tokenizer/folder_files.h"
 
 namespace mantissa {
-
-constexpr const char* kChatTemplateFile = "chat_template.jinja";
-constexpr const char* kNamedTemplatesFolder = "additional_chat_templates";
-
-// The contents of a model folder's small files, by their paths in it.
-using CompanionFiles = std::map<std::string, std::string>;
 
 // The folder's chat templates by name. The usual one is called "default".
 std::map<std::string, std::string> chat_templates_in(const CompanionFiles& files);

@@ -33,7 +33,7 @@ bool can_cut(std::string_view text, size_t at) {
 
 bool cuts_cleanly(const Tokenizer& tokenizer, std::string_view text, size_t at) {
   std::vector<int32_t> apart = tokenizer.encode(text.substr(at - kMargin, kMargin));
-  std::ranges::copy(tokenizer.encode(text.substr(at, kMargin)), std::back_inserter(apart));
+  Encoder(tokenizer).encode(text.substr(at, kMargin), apart, Place::continued);
   return apart == tokenizer.encode(text.substr(at - kMargin, 2 * kMargin));
 }
 
@@ -61,7 +61,11 @@ void TokenStream::write(std::string_view text) {
 void TokenStream::finish() { emit(held_.size()); }
 
 void TokenStream::emit(size_t length) {
-  sink_(tokenizer_.encode(std::string_view(held_).substr(0, length)));
+  std::vector<int32_t> ids;
+  Encoder(tokenizer_)
+      .encode(std::string_view(held_).substr(0, length), ids, has_cut_ ? Place::continued : Place::start);
+  has_cut_ = length < held_.size();
+  sink_(ids);
   held_.erase(0, length);
   searched_ = 0;
 }

@@ -9,8 +9,8 @@
 
 namespace mantissa {
 
-// A byte-level BPE tokenizer that gives the same ids as Hugging Face's `tokenizers`. The text may hold any
-// bytes. Copies share their tables, and may be used on different threads.
+// A BPE tokenizer, byte-level or in SentencePiece's style, that gives the same ids as Hugging Face's
+// `tokenizers`. The text may hold any bytes. Copies share their tables, and may be used on different threads.
 class Tokenizer {
  public:
   struct Tables;
@@ -19,7 +19,9 @@ class Tokenizer {
   Tokenizer() = default;
   // Loads a tokenizer.json. A component that is not implemented throws an error that names it.
   explicit Tokenizer(const std::filesystem::path& file);
-  // Loads the folder's tokenizer.json, or returns the byte tokenizer if there is none.
+  explicit Tokenizer(std::shared_ptr<const Tables> tables) : tables_(std::move(tables)) {}
+  // Loads the folder's tokenizer.json, or its vocab.json and merges.txt, with the settings and added tokens
+  // of the files beside them. Returns the byte tokenizer if there are none.
   static Tokenizer of_folder(const std::filesystem::path& folder);
 
   // One more than the largest id.
@@ -28,6 +30,9 @@ class Tokenizer {
   std::vector<int32_t> encode(std::string_view text) const;
   // An id that has no token gives no text.
   std::string decode(std::span<const int32_t> ids) const;
+  // The same for tokens that continue a text. It keeps a leading space, which `decode` drops if encoding adds
+  // one.
+  std::string decode_continuation(std::span<const int32_t> ids) const;
   // The special tokens, such as BOS, that the tokenizer's template puts before a prompt.
   std::vector<int32_t> prompt_prefix() const;
   // Counts the text's bytes that have no token. Some published vocabularies lack a few bytes, and `encode`
@@ -57,7 +62,8 @@ class TokenStream {
   Tokenizer tokenizer_;
   std::function<void(std::span<const int32_t>)> sink_;
   std::string held_;
-  size_t searched_ = 0;  // leading bytes of `held_` that were searched without finding a cut
+  size_t searched_ = 0;   // leading bytes of `held_` that were searched without finding a cut
+  bool has_cut_ = false;  // whether `held_` continues a text
 };
 
 }  // namespace mantissa

@@ -1,5 +1,6 @@
 #include "workflows/checkpoint_model.h"
 
+#include "autograd/parameter_storage.h"
 #include "core/check.h"
 #include "models/hf/tensor_names.h"
 #include "train/checkpoint/progress.h"
@@ -39,6 +40,7 @@ RunPlan plan_of(TrainConfig config, const std::filesystem::path& checkpoint) {
   config.clear_tensor_parallel();
   config.clear_shard_group();
   config.clear_dropout();
+  config.clear_teacher();
   ++ancestors;
   const std::shared_ptr<void> leave(nullptr, [](void* /*none*/) { --ancestors; });
   return {config, 1, Device::cpu};
@@ -70,17 +72,11 @@ void assign_merged(const Manifest& manifest, const std::filesystem::path& checkp
   const std::shared_ptr<LanguageModel> adapted = plan.make_model();
   assign_masters(manifest, checkpoint, *adapted);
   adapted->initialize(plan.run.engine.seed, Device::cpu, DType::bf16);
-  // An initializer is called for one chunk after another, so the latest merged weight is kept.
-  const auto latest = std::make_shared<std::pair<const Parameter*, Tensor>>();
   const std::vector<StoredParameter> sources = stored_parameters(*adapted),
                                      targets = stored_parameters(model);
-  for (size_t index = 0; index < sources.size(); ++index) {
-    targets[index].parameter->assign(
-        [adapted, latest, source = sources[index]](const Tensor& part, const Noise& place) {
-          if (latest->first != source.parameter) *latest = {source.parameter, merged_value(source).flat()};
-          part.copy_from(latest->second.slice(place.first, part.elements()));
-        });
-  }
+  for (size_t index = 0; index < sources.size(); ++index)
+    targets[index].parameter->assign(made_whole(
+        [adapted, source = sources[index]](const RandomStream& /*unused*/) { return merged_value(source); }));
 }
 
 }  // namespace
@@ -92,13 +88,18 @@ ModelFolder model_in_checkpoint(const std::filesystem::path& checkpoint, bool ve
   const RunPlan plan = plan_of(config, checkpoint);
   require(plan.lora || plan.model.layers <= manifest->parameters_size(),
           "{} does not fit its run's config: it has too few parameters", checkpoint);
+  const Precision& precision = plan.run.engine.precision;
+  // A checkpoint does not repeat the fixed scales of the folder that its run started from.
+  const bool has_scales = precision.is_qat() && plan.folder && plan.folder->has_qat_scales();
   const auto load = [=](LanguageModel& model) {
+    if (has_scales) plan.folder->load_into(model);
     for (int rank = 0; verifies && rank < manifest->files_size(); ++rank)
       verify_rank_file(*manifest, checkpoint, rank);
     plan.lora ? assign_merged(*manifest, checkpoint, plan, config.has_init(), model)
               : assign_masters(*manifest, checkpoint, model);
   };
-  return {checkpoint, plan.model, qat_formats(*make_language_model(plan.model), plan.run.engine.precision),
+  return {checkpoint, plan.model,
+          qat_formats(*(has_scales ? plan.make_model() : make_language_model(plan.model)), precision),
           plan.folder ? &*plan.folder : nullptr, load};
 }
 

@@ -109,6 +109,7 @@ TrainConfig spelled_out(TrainConfig config) {
     for (std::string& path : *paths) path = std::filesystem::absolute(path);
   }
   if (config.has_init()) config.set_init(std::filesystem::absolute(config.init()).native());
+  if (config.has_teacher()) config.set_teacher(std::filesystem::absolute(config.teacher()).native());
   if (config.has_tokenizer()) config.set_tokenizer(std::filesystem::absolute(config.tokenizer()).native());
   if (!config.cache_dir().empty())
     config.set_cache_dir(std::filesystem::absolute(config.cache_dir()).native());

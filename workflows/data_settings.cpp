@@ -74,6 +74,10 @@ void check_data_settings(const TrainConfig& config) {
 
 TextFormat text_format_of(const ModelFolder* folder) {
   if (folder == nullptr) return {};
+  require(folder->takes_text(),
+          "{} has a vocabulary of {} but no tokenizer.json, so text has no tokens for it; copy that file "
+          "into it, or give token files",
+          folder->path(), folder->config().vocab);
   Tokenizer tokenizer = folder->tokenizer();
   try {
     return {std::move(tokenizer), folder->extras().files, folder->start_token(), folder->end_tokens()};

@@ -7,7 +7,6 @@
 #include "core/files.h"
 #include "core/text.h"
 #include "data/packing.h"
-#include "models/lora.h"
 #include "train/checkpoint/directory.h"
 #include "train/checkpoint/manifest.h"
 #include "workflows/checkpoint_model.h"
@@ -42,11 +41,15 @@ std::string fingerprint_of_weights(const std::filesystem::path& model) {
   return fmt::format("weights with the checksum {:016x}", Checksum::of(sample));
 }
 
-std::unique_ptr<LanguageModel> load_frozen(const ModelFolder& folder, const std::filesystem::path& adapter) {
+std::unique_ptr<LanguageModel> load_frozen(const ModelFolder& folder) {
   std::unique_ptr<LanguageModel> model = make_language_model(folder.config());
   folder.load_into(*model);
   model->freeze();
-  if (adapter.empty()) return model;
+  return model;
+}
+
+ModelFolder with_adapter(const ModelFolder& folder, const std::filesystem::path& adapter) {
+  if (adapter.empty()) return folder;
   require(!is_checkpoint(adapter),
           "{} is a checkpoint, which includes its base model; name it as `model`, and leave out `adapter`",
           adapter);
@@ -58,12 +61,15 @@ std::unique_ptr<LanguageModel> load_frozen(const ModelFolder& folder, const std:
           !is_taken(adapter / ".." / "summary.json"),
       "{} has that adapter merged into it already; leave out `adapter`, or name the run's `init` as `model`",
       folder.path());
+  require(!equivalent(adapter, folder.path(), absent),
+          "{} holds that adapter, which is applied already; leave out `adapter`", folder.path());
   try {
-    load_adapter(*model, adapter);
+    ModelFolder adapted = folder.with_adapter(adapter);
+    load_frozen(adapted);  // checks every tensor's name and shape
+    return adapted;
   } catch (const Error& error) {
     fail("`adapter` {} cannot be applied to {}: {}", adapter, folder.path(), error.what());
   }
-  return model;
 }
 
 Loss next_token_loss(LanguageModel& model, const Batch& batch) {

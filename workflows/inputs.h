@@ -28,9 +28,11 @@ ModelFolder open_model(const std::filesystem::path& path, bool verifies = true);
 // Hashes evenly spaced samples of each weight file, which tells trained models apart without a full read.
 std::string fingerprint_of_weights(const std::filesystem::path& model);
 
-// Loads and freezes the model, and then applies the adapter in the folder `adapter`, unless that is empty.
-std::unique_ptr<LanguageModel> load_frozen(const ModelFolder& folder,
-                                           const std::filesystem::path& adapter = {});
+// Applies the adapter in the folder `adapter`, unless that is empty.
+ModelFolder with_adapter(const ModelFolder& folder, const std::filesystem::path& adapter);
+
+// The model, frozen. None of its weights is allocated yet.
+std::unique_ptr<LanguageModel> load_frozen(const ModelFolder& folder);
 
 // The model's loss on a batch of windows or of packed records.
 Loss next_token_loss(LanguageModel& model, const Batch& batch);

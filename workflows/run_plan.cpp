@@ -6,6 +6,7 @@
 #include "workflows/data_settings.h"
 #include "workflows/inputs.h"
 #include "workflows/precision_choice.h"
+#include "workflows/teacher.h"
 
 namespace mantissa {
 namespace {
@@ -20,6 +21,7 @@ TransformerConfig new_model(const TrainConfig& config) {
   if (config.has_kv_heads()) model.kv_heads = config.kv_heads();
   if (config.has_mlp_width()) model.mlp_width = config.mlp_width();
   if (config.has_tied_head()) model.tied_head = config.tied_head();
+  model.sliding_window = config.sliding_window();
   return model;
 }
 
@@ -36,6 +38,7 @@ void require_agreement(const TrainConfig& config, const TransformerConfig& model
   check("`mlp_width`", config.has_mlp_width(), config.mlp_width(), model.mlp_units());
   check("`vocab`", config.has_vocab(), config.vocab(), model.vocab);
   check("`tied_head`", config.has_tied_head(), config.tied_head(), model.is_tied());
+  check("`sliding_window`", config.has_sliding_window(), config.sliding_window(), model.sliding_window);
 }
 
 Layout layout_of(const TrainConfig& config) {
@@ -70,6 +73,8 @@ void require_input_kept(const TrainConfig& config) {
   const std::filesystem::path out = config.out();
   require(out.empty() || !equivalent(out / "model", config.init(), absent),
           "the run would overwrite its own `init` {}; choose another `out`", config.init());
+  require(out.empty() || !equivalent(out / "model", config.teacher(), absent),
+          "the run would overwrite its own `teacher` {}; choose another `out`", config.teacher());
 }
 
 EngineOptions engine_options(const TrainConfig& config, Device device) {
@@ -140,12 +145,7 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device, const 
   if (config.has_init()) {
     model = folder.emplace(init != nullptr ? *init : open_model(config.init())).config();
     require_agreement(config, model);
-    require_input_kept(config);
-    require(
-        lora || !folder->is_quantized(),
-        "`init` {} is quantised, so its weights cannot be trained; add `lora.rank` RANK, or start from the "
-        "model before quantising",
-        config.init());
+    if (!lora) folder = folder->unpacked();
   } else if (config.has_tokenizer()) {
     model = folder
                 .emplace(init != nullptr ? *init
@@ -161,6 +161,10 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device, const 
   require_context_fits(windows.context, model);
   require(config.batch() >= 1, "`batch` must be at least 1, not {}", config.batch());
   require(windows.context >= 1, "`context` must be at least 1, not {}", windows.context);
+  require_input_kept(config);
+  if (config.has_teacher())
+    require_teacher_fits("`teacher`", teacher.emplace(open_model(config.teacher())), model.vocab,
+                         windows.context);
   run.engine.layout.validate(ranks, model.attention_heads().keys);
 }
 
@@ -178,6 +182,7 @@ estimates::Workload RunPlan::workload() const {
   work.monitors = run.monitor > 0;
   work.optimizer = engine.optimizer.rule;
   work.state = engine.optimizer.state;
+  if (teacher) work.teacher = {teacher->config(), estimates::Frozen::of(*teacher)};
   if (!lora) return work;
   estimates::Frozen frozen = folder ? estimates::Frozen::of(*folder) : estimates::Frozen();
   if (lora->base_format && !frozen.packed_bytes)
@@ -201,6 +206,7 @@ RunSettings RunPlan::settings(const TrainConfig& config) const {
   add("--context", windows.context);
   add("--vocab", model.vocab);
   add("--tied-head", model.is_tied());
+  add("--sliding-window", model.sliding_window);
   add("--dropout", model.dropout);
   add("the norms' epsilon", model.norm_epsilon);
   add("the activation", static_cast<int>(model.activation));

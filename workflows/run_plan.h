@@ -25,6 +25,7 @@ struct RunPlan {
 
   int64_t ranks;
   std::optional<ModelFolder> folder;  // of `init`, or the one that stands for `tokenizer`
+  std::optional<ModelFolder> teacher;
   TransformerConfig model;
   RunOptions run;
   WindowOptions windows;

@@ -5,6 +5,7 @@
 #include "analysis/estimates/memory.h"
 #include "autograd/linear_op.h"
 #include "autograd/parameter_storage.h"
+#include "autograd/precision_plan.h"
 #include "chat/chat_template.h"
 #include "chat/jinja/strings.h"
 #include "core/check.h"
@@ -15,6 +16,7 @@
 #include "kernels/threads.h"
 #include "models/family.h"
 #include "parallel/together.h"
+#include "precision/fixed_grid.h"
 #include "precision/packed_weight.h"
 #include "workflows/data_settings.h"
 #include "workflows/run_folder.h"
@@ -41,6 +43,20 @@ RunPlan plan_that_fits(const TrainConfig& config, const World& world, Device dev
   return plan;
 }
 
+std::string note_on_unpacking(const RunPlan& plan) {
+  const std::unique_ptr<LanguageModel> model = plan.make_model();
+  const LayerFormats formats = qat_formats(*model, plan.run.engine.precision);
+  const auto kept = std::ranges::count_if(model->parameters(), [&](const Parameter* weight) {
+    const auto& grid = ParameterStorage::grid(*weight);
+    return grid && formats.contains(layer_name(*weight)) &&
+           formats.at(layer_name(*weight)).weights == grid->scales().spec;
+  });
+  if (formats.empty()) return message("`init` is quantised, so training starts from its dequantised weights");
+  return message(
+      "`init` is quantised; {} of the {} that QAT rounds keep its scales, and so start as they are packed",
+      kept, counted(std::ssize(formats), "layer"));
+}
+
 // Escapes the text as JSON does, so that it stays on one line, and drops its middle if it is long.
 std::string excerpt(const std::string& text) {
   constexpr int64_t kEnd = 100;
@@ -58,7 +74,15 @@ TextInputs::TextInputs(const TrainConfig& config, const World& world, Device dev
                        const Feedback& feedback) {
   if (config.has_init()) init = open_model(config.init(), world.is_first());
   const RunPlan plan = plan_that_fits(config, world, device, init);
-  init = plan.folder;
+  if (init && init->is_quantized() && !plan.lora) {
+    require(plan.teacher || plan.run.engine.precision.is_qat(),
+            "`init` {} is quantised, so its weights cannot be trained; add `lora.rank` RANK, `teacher` DIR "
+            "or a qat `precision`, or start from the model before quantising",
+            config.init());
+    feedback.note(note_on_unpacking(plan));
+  }
+  if (!init) init = plan.folder;
+  if (plan.teacher && init) require_same_tokens("`teacher`", *plan.teacher, *init);
   // The ranks open the data together, so they must first agree on how much there is to open.
   require_same_on_all_ranks(world, {{"--val-data", config.val_data().empty() ? "not given" : "given"}});
   DataOpener opener(config, plan.model.vocab, init ? &*init : nullptr, world, feedback);
@@ -77,15 +101,18 @@ TextInputs::TextInputs(const TrainConfig& config, const World& world, Device dev
                   {"the whole of --data", training.checksum()},
                   {"the whole of --val-data", validation.checksum()},
                   {"--init", config.has_init() ? fingerprint_of_weights(config.init()) : "not given"}};
+  fingerprints.emplace(fingerprints.begin(), "--teacher",
+                       config.has_teacher() ? fingerprint_of_weights(config.teacher()) : "not given");
 }
 
 bool TextInputs::depends_on(std::string_view field, const TrainConfig& config) {
   constexpr auto kOfData = std::to_array<std::string_view>(
       {"data", "val_data", "data_format", "text_field", "token_bytes", "data_weights", "loss_on", "documents",
-       "cache_dir", "init", "tokenizer", "vocab"});
+       "cache_dir", "init", "teacher", "tokenizer", "vocab"});
   // The folder that stands for a tokenizer holds the new model's shape too.
-  constexpr auto kOfModel = std::to_array<std::string_view>(
-      {"arch", "layers", "heads", "kv_heads", "width", "mlp_width", "context", "tied_head"});
+  constexpr auto kOfModel =
+      std::to_array<std::string_view>({"arch", "layers", "heads", "kv_heads", "width", "mlp_width", "context",
+                                       "tied_head", "sliding_window"});
   return std::ranges::count(kOfData, field) > 0 ||
          (config.has_tokenizer() && std::ranges::count(kOfModel, field) > 0);
 }
@@ -98,12 +125,20 @@ TextTask::TextTask(TrainConfig config, const TextInputs& inputs, const World& wo
       validation_(batches_in_order(inputs.validation, plan_.windows.batch,
                                    {plan_.windows.context, config_.eval_tokens()})),
       model_(plan_.make_model()) {
+  if (plan_.teacher) teacher_.emplace(*plan_.teacher, device, plan_.run.engine.precision.compute);
   if (!config_.has_epochs()) return;
   const double samples = config_.epochs() * static_cast<double>(samples_.per_epoch());
   config_.set_steps(
       std::llround(std::min(std::ceil(samples / static_cast<double>(config_.batch())), 0x1p53)));
   config_.clear_epochs();
   plan_ = plan_that_fits(config_, world, device, inputs.init);
+}
+
+Loss TextTask::loss(const Batch& batch) {
+  if (!teacher_) return next_token_loss(*model_, batch);
+  // The teacher goes first, so that its activations are gone before the student's are saved.
+  const Logits taught = (*teacher_)(batch);
+  return kl_divergence((*model_)(batch.inputs, sequences_of(batch)), taught, batch.targets);
 }
 
 RunSettings TextTask::settings() {
@@ -192,7 +227,7 @@ std::string TextTask::describe_sample() const {
   std::vector<int32_t> stretch{inputs[0]};
   bool are_targets = false;
   const auto show = [&] {
-    const std::string shown = excerpt(inputs_.text.tokenizer.decode(std::exchange(stretch, {})));
+    const std::string shown = excerpt(inputs_.text.tokenizer.decode_continuation(std::exchange(stretch, {})));
     text += are_targets ? "«" + shown + "»" : shown;
     are_targets = !are_targets;
   };

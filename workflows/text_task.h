@@ -3,6 +3,7 @@
 #include "data/samples.h"
 #include "workflows/inputs.h"
 #include "workflows/run_plan.h"
+#include "workflows/teacher.h"
 
 namespace mantissa {
 
@@ -14,7 +15,7 @@ struct TextInputs {
   // Whether a field of the config can change what is opened.
   static bool depends_on(std::string_view field, const TrainConfig& config);
 
-  std::optional<ModelFolder> init;  // as in `RunPlan::folder`
+  std::optional<ModelFolder> init;  // of `init`, or the one that stands for `tokenizer`
   Dataset training, validation;
   TextFormat text;
   RunSettings fingerprints;
@@ -31,7 +32,7 @@ class TextTask final : public TrainingTask {
 
   Module& model() override { return *model_; }
   Batch batch_from(int64_t sample) override { return samples_.from_sample(sample); }
-  Loss loss(const Batch& batch) override { return next_token_loss(*model_, batch); }
+  Loss loss(const Batch& batch) override;
   Batches validation() override { return validation_.batches; }
   RunSettings settings() override;
   std::vector<std::pair<std::string, std::string>> describe() override;
@@ -56,6 +57,7 @@ class TextTask final : public TrainingTask {
   TrainingSamples samples_;
   MeasuredBatches validation_;
   std::unique_ptr<LanguageModel> model_;
+  std::optional<Teacher> teacher_;
   std::optional<Tokenizer> tokenizer_;  // loaded for the first spike
 };
 

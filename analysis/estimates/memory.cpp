@@ -70,6 +70,9 @@ class Sizes {
             gathered(keeps_head_ ? 0 : work_.head().elements() * (compute_ + (rows < tokens_ ? rounded : 0))),
         .activations =
             rows * (vocab * (logits_ + std::max(training ? gradient : 0, sums)) + width_ * rounded)};
+    if (work_.teacher)
+      memory.activations +=
+          rows * vocab * kFp32 + tokens_ * static_cast<double>(work_.teacher->model.width) * compute_;
     if (!training) return memory;
     memory.gradients = work_.shards_gradients() && !work_.frozen ? work_.head().elements() * kFp32 : 0;
     memory.activations += tokens_ * (saved_by_all_blocks() + width_ * (stream_ + 2 * compute_));
@@ -239,8 +242,13 @@ class Sizes {
     const double attended = block_[1].inputs;
     // On a GPU, attention also saves its output, unless the next layer has saved that tensor unquantised.
     const double result = on_gpu() && packed != compute_ ? attended : 0;
-    return 2 * width_ * stream_ + (4 + heads()) * kFp32 + (2 * width_ + attended + hidden_) * packed +
-           (block_[0].outputs + widest_ + result) * compute_;
+    const LayerSpec spec = layer_spec(work_.model, 0);
+    const double head_inputs = spec.head_norms ? (block_[0].outputs + attended) / 2 : 0;
+    const double other_norms =
+        (head_inputs + (spec.branch_norms ? 2 * width_ : 0)) * compute_ +
+        2 * kFp32 * head_inputs / static_cast<double>(work_.model.attention_heads().size);
+    return 2 * width_ * stream_ + other_norms + (4 + heads()) * kFp32 +
+           (2 * width_ + attended + hidden_) * packed + (block_[0].outputs + widest_ + result) * compute_;
   }
 
   double saved_by_all_blocks() const {
@@ -282,7 +290,12 @@ class Sizes {
 
 Memory training_memory(const Workload& work, Device device, int threads, int capability) {
   const Sizes sizes(work, device);
-  return sizes.lasting(true) + Memory{.workspace = sizes.gemm_workspace(threads)} +
+  Memory teacher;
+  if (work.teacher) {
+    const Workload frozen = work.of_teacher();
+    teacher = Sizes(frozen, device).lasting(false);
+  }
+  return teacher + sizes.lasting(true) + Memory{.workspace = sizes.gemm_workspace(threads)} +
          std::ranges::max({sizes.in_the_head(true), sizes.in_the_last_block(capability),
                            sizes.in_the_largest_sum(), sizes.in_the_update(), sizes.in_the_export()},
                           {}, &Memory::total);

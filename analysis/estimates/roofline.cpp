@@ -49,11 +49,11 @@ class Kernels {
       if (recipe.forward.left.format.element.packed())
         block += moving(tokens_ * (runs * matrix.inputs + matrix.outputs) * (bytes_ + 2));
     }
-    // Causal attention runs two GEMMs in forward and five in backward, each over half of the score matrix.
+    // Causal attention runs two GEMMs in forward and five in backward, each over the keys that a query sees.
     const GemmSpec in_compute{{{element_of(work_.precision.compute)}},
                               {{element_of(work_.precision.compute)}}};
-    block += (2 * runs + 5) * tokens_ * static_cast<double>(work_.context) * attention_out.inputs /
-             gpu_.peak_for(in_compute);
+    block +=
+        (2 * runs + 5) * tokens_ * 2 * work_.mean_keys() * attention_out.inputs / gpu_.peak_for(in_compute);
     const double stream = work_.stream_bytes();
     // In backward, the branch and the residual stream share one gradient tensor if they have the same dtype.
     const double norms =
@@ -168,7 +168,9 @@ StepTime step_time(const Workload& work, const GpuSheet& gpu) {
   const double hidden = work.slices() > 1
                             ? std::min(slices, (work.shards_gradients() ? passes : 1) * kernels.pass())
                             : std::min(copies, kernels.pass() * 2 / 3);
-  return {passes * kernels.pass() + kernels.update(), slices + copies + layers,
+  // A teacher runs only forward, which is about a third of a pass.
+  const double teacher = work.teacher ? Kernels(work.of_teacher(), gpu).pass() / 3 : 0;
+  return {passes * (kernels.pass() + teacher) + kernels.update(), slices + copies + layers,
           slices + copies + layers - hidden};
 }
 

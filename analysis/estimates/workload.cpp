@@ -65,9 +65,30 @@ double Workload::table_elements() const {
 double Workload::vector_elements() const {
   const auto [qkv, attention_out, mlp_in, mlp_out] = block();
   const LayerSpec spec = layer_spec(model, 0);
-  return (2 * layers() + 1) * width() * (spec.norm.kind == NormOptions::Kind::layer ? 2 : 1) +
-         layers() * ((spec.qkv_bias ? qkv.outputs : 0) + (spec.attention_out_bias ? width() : 0) +
+  return ((spec.branch_norms ? 4 : 2) * layers() + 1) * width() *
+             (spec.norm.kind == NormOptions::Kind::layer ? 2 : 1) +
+         layers() * ((spec.head_norms ? 2 * static_cast<double>(model.attention_heads().size) : 0) +
+                     (spec.qkv_bias ? qkv.outputs : 0) + (spec.attention_out_bias ? width() : 0) +
                      (spec.mlp_bias ? mlp_in.outputs + width() : 0));
+}
+
+double Workload::mean_keys() const {
+  // A model that is too deep to build is judged by its first layers.
+  const int64_t counted = std::min<int64_t>(model.layers, 1200);
+  const auto tokens = static_cast<double>(context);
+  double keys = 0;
+  for (int64_t layer = 0; layer < counted; ++layer) {
+    const int64_t window = layer_spec(model, layer).attention.window;
+    const double most = window > 0 ? std::min(static_cast<double>(window), tokens) : tokens;
+    keys += most - most * most / (2 * tokens);
+  }
+  return keys / static_cast<double>(counted);
+}
+
+Workload Workload::of_teacher() const {
+  Workload work{teacher.value().model, Precision(name_of(precision.compute)), context, pass()};
+  work.frozen = teacher.value().frozen;
+  return work;
 }
 
 double Workload::state_bytes(OptimizerState form) const {

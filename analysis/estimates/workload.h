@@ -27,6 +27,11 @@ struct Frozen {
   static Frozen of(const ModelFolder& folder);
 };
 
+struct Teacher {
+  TransformerConfig model;
+  Frozen frozen;
+};
+
 struct Workload {
   TransformerConfig model;
   Precision precision;
@@ -39,6 +44,7 @@ struct Workload {
   bool monitors = false;
   std::string optimizer = "adamw";
   OptimizerState state = OptimizerState::fp32;
+  std::optional<Teacher> teacher{};
 
   // The sequences that this rank takes in a step, the sequences in its largest micro-batch, and the number of
   // micro-batches.
@@ -71,6 +77,10 @@ struct Workload {
   double vector_elements() const;
   double elements() const { return layers() * block_elements() + table_elements() + vector_elements(); }
 
+  // How many keys a query sees, on average over the layers and positions.
+  double mean_keys() const;
+  // The teacher's forward on one micro-batch. Every rank holds the whole teacher.
+  Workload of_teacher() const;
   bool has_lean_masters() const { return state == OptimizerState::lean && precision.compute != DType::fp32; }
   // The elements on this rank, before sharding, whose rule gathers whole matrices.
   double gathered_elements() const { return optimizer == "muon" ? layers() * block_elements() : 0; }

@@ -50,6 +50,12 @@ struct HeadRows {
   HeadRows(const Tensor& tensor, int64_t sequence, int64_t column)
       : first(Values(tensor) + (sequence * tensor.shape()[1] * tensor.columns() + column)),
         stride(tensor.columns()) {}
+
+  HeadRows from(int64_t row) const {
+    HeadRows later = *this;
+    later.first = first + row * stride;
+    return later;
+  }
 };
 
 // The queries that are taken together, and the range of keys that any of them sees. Their scores start with
@@ -202,13 +208,13 @@ void differentiate_softmax(float* scores, float* gradients, int64_t keys, int64_
 }
 
 // Attention for a single query, as in generation. Reads the KV cache in place, whereas the blocked path
-// copies it. Returns the log-sum-exp of the scores.
-float attend_once(const HeadMath& math, const HeadRows query, const HeadRows keys, const HeadRows values,
-                  const HeadRows out) {
-  const auto [scaled, weights, mixed] = scratch(math.width, math.keys + kLanes, math.width);
+// copies it. It reads `seen` keys, and returns the log-sum-exp of their scores.
+float attend_once(const HeadMath& math, int64_t seen, const HeadRows query, const HeadRows keys,
+                  const HeadRows values, const HeadRows out) {
+  const auto [scaled, weights, mixed] = scratch(math.width, seen + kLanes, math.width);
   math.read(query, 0, 1, math.scale, scaled);
   float peak = kMinusInfinity;
-  for (int64_t key = 0; key < math.keys; ++key) {
+  for (int64_t key = 0; key < seen; ++key) {
     Floats sum = zeros();
     for_lanes(math.size, [&, scaled = scaled](int64_t i, auto lanes) MANTISSA_INLINE {
       sum = hn::MulAdd(keys.first.load(key * keys.stride + i, lanes), load(scaled + i), sum);
@@ -218,12 +224,12 @@ float attend_once(const HeadMath& math, const HeadRows query, const HeadRows key
     peak = std::max(peak, weights[key]);
   }
   Floats totals = zeros();
-  for (int64_t key = 0; key < math.keys; key += kLanes) {
-    store(first_lanes(decay(load(weights + key) - splat(peak)), math.keys - key), weights + key);
+  for (int64_t key = 0; key < seen; key += kLanes) {
+    store(first_lanes(decay(load(weights + key) - splat(peak)), seen - key), weights + key);
     totals = totals + load(weights + key);
   }
   std::fill_n(mixed, math.width, 0.0F);
-  for (int64_t key = 0; key < math.keys; ++key) {
+  for (int64_t key = 0; key < seen; ++key) {
     const Floats weight = splat(weights[key]);
     for (int64_t i = 0; i < math.size; i += kLanes)
       store(hn::MulAdd(values.first.load(key * values.stride + i), weight, load(mixed + i)), mixed + i);
@@ -246,18 +252,23 @@ class Attention final : public kernels::AttentionKernels {
       const int64_t head = task % heads.queries;
       const int64_t key_column =
           memory.columns() - 2 * heads.key_columns() + head / (heads.queries / heads.keys) * heads.size;
-      if (math.tokens == 1 && !spec.is_masked()) {
-        out.log_weights.data<float>()[task] = attend_once(
-            math, {qkv, sequence, head * heads.size}, {memory, sequence, key_column},
-            {memory, sequence, key_column + heads.key_columns()}, {out.values, sequence, head * heads.size});
+      // With a cache and a window, no query sees the oldest keys.
+      const int64_t skipped = spec.cache.defined() ? math.block_at(sequence, 0).first_key : 0,
+                    seen = math.keys - skipped;
+      const HeadRows key_rows = HeadRows(memory, sequence, key_column).from(skipped);
+      const HeadRows value_rows = HeadRows(memory, sequence, key_column + heads.key_columns()).from(skipped);
+      if (math.tokens == 1 && !spec.key_mask.defined()) {
+        out.log_weights.data<float>()[task] =
+            attend_once(math, seen, {qkv, sequence, head * heads.size}, key_rows, value_rows,
+                        {out.values, sequence, head * heads.size});
         return;
       }
       const int64_t all = math.keys * math.width;
       const int64_t few = kQueries * math.width;
       const auto [keys, values, block, transposed, scores] =
           scratch(all, all, few, few, math.keys * kQueries);
-      math.read({memory, sequence, key_column}, 0, math.keys, 1, keys);
-      math.read({memory, sequence, key_column + heads.key_columns()}, 0, math.keys, 1, values);
+      math.read(key_rows, 0, seen, 1, keys + skipped * math.width);
+      math.read(value_rows, 0, seen, 1, values + skipped * math.width);
       for (int64_t first = 0; first < math.tokens; first += kQueries) {
         const QueryBlock part = math.block_at(sequence, first);
         math.read_block({qkv, sequence, head * heads.size}, first, math.scale, block, transposed);

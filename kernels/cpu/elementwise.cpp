@@ -67,6 +67,45 @@ void with_function(Unary op, const Use& use) {
   }
 }
 
+// Like `with_function`, for the two functions that a gate can have.
+template <class Use>
+void with_gate(Unary op, const Use& use) {
+  op == Unary::silu ? use([](Floats x) MANTISSA_INLINE { return silu(x); })
+                    : use([](Floats x) MANTISSA_INLINE { return gelu_tanh(x); });
+}
+
+template <class Gate>
+void apply_glu(const Gate& gate, const Tensor& gate_up, const Tensor& out) {
+  const int64_t width = out.columns();
+  parallel_ranges(out.rows(), rows_per_task(width), [&, width](int64_t first, int64_t last) {
+    for (int64_t row = first; row < last; ++row) {
+      const Values inputs = Values(gate_up) + 2 * row * width;
+      const Values results = Values(out) + row * width;
+      for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE {
+        results.store(i, gate(inputs.load(i)).value * inputs.load(width + i), count);
+      });
+    }
+  });
+}
+
+template <class Gate>
+void differentiate_glu(const Gate& gate, const Tensor& gate_up, const Tensor& gradient, const Tensor& out) {
+  const int64_t width = gradient.columns();
+  parallel_ranges(out.rows(), rows_per_task(width), [&, width](int64_t first, int64_t last) {
+    for (int64_t row = first; row < last; ++row) {
+      const Values inputs = Values(gate_up) + 2 * row * width;
+      const Values gradients = Values(gradient) + row * width;
+      const Values results = Values(out) + 2 * row * width;
+      for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE {
+        const Tangent opening = gate(inputs.load(i));
+        const Floats upstream = gradients.load(i);
+        results.store(i, upstream * inputs.load(width + i) * opening.slope, count);
+        results.store(width + i, upstream * opening.value, count);
+      });
+    }
+  });
+}
+
 // An operand of a binary op: an array, or a scalar that is broadcast to every element.
 class Operand {
  public:
@@ -115,34 +154,13 @@ class Elementwise final : public kernels::ElementwiseKernels {
     });
   }
 
-  void swiglu(const Tensor& gate_up, const Tensor& out) const override {
-    const int64_t width = out.columns();
-    parallel_ranges(out.rows(), rows_per_task(width), [&, width](int64_t first, int64_t last) {
-      for (int64_t row = first; row < last; ++row) {
-        const Values inputs = Values(gate_up) + 2 * row * width;
-        const Values results = Values(out) + row * width;
-        for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE {
-          results.store(i, silu(inputs.load(i)).value * inputs.load(width + i), count);
-        });
-      }
-    });
+  void glu(Unary op, const Tensor& gate_up, const Tensor& out) const override {
+    with_gate(op, [&](const auto& gate) { apply_glu(gate, gate_up, out); });
   }
 
-  void swiglu_backward(const Tensor& gate_up, const Tensor& gradient, const Tensor& out) const override {
-    const int64_t width = gradient.columns();
-    parallel_ranges(out.rows(), rows_per_task(width), [&, width](int64_t first, int64_t last) {
-      for (int64_t row = first; row < last; ++row) {
-        const Values inputs = Values(gate_up) + 2 * row * width;
-        const Values gradients = Values(gradient) + row * width;
-        const Values results = Values(out) + 2 * row * width;
-        for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE {
-          const Tangent gate = silu(inputs.load(i));
-          const Floats upstream = gradients.load(i);
-          results.store(i, upstream * inputs.load(width + i) * gate.slope, count);
-          results.store(width + i, upstream * gate.value, count);
-        });
-      }
-    });
+  void glu_backward(Unary op, const Tensor& gate_up, const Tensor& gradient,
+                    const Tensor& out) const override {
+    with_gate(op, [&](const auto& gate) { differentiate_glu(gate, gate_up, gradient, out); });
   }
 };
 

@@ -1,5 +1,6 @@
 #include "kernels/softmax.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -42,23 +43,30 @@ void write_scaled(const float* weights, int64_t width, float factor, Values out)
                        MANTISSA_INLINE { out.store(i, load(weights + i) * splat(factor), count); });
 }
 
+// Zeroes the gradient of the row's padding or, if its target is ignored, of the whole row. Returns whether
+// the row counts.
+bool begin_row(const kernels::CrossEntropyArguments& arguments, int64_t row, int64_t stride) {
+  const int64_t width = stride - arguments.padding;
+  const int32_t target = arguments.targets.data<int32_t>()[row];
+  const Values gradient = Values(arguments.gradient) + row * stride;
+  const bool ignored = target == arguments.ignored_target;
+  if (const int64_t first = ignored ? 0 : width; gradient) {
+    for_lanes(stride - first,
+              [&](int64_t i, auto count) MANTISSA_INLINE { gradient.store(first + i, zeros(), count); });
+  }
+  require(ignored || (target >= 0 && target < width),
+          "cross-entropy: the target {} is outside the vocabulary of {}", target, width);
+  return !ignored;
+}
+
 void cross_entropy_of_row(const kernels::CrossEntropyArguments& arguments, int64_t row, int64_t stride,
                           float* weights) {
   const int64_t width = stride - arguments.padding;
   const int32_t target = arguments.targets.data<int32_t>()[row];
   const Values gradient = Values(arguments.gradient) + row * stride;
   float* loss = arguments.losses.data<float>() + 2 * row;
-  const bool ignored = target == arguments.ignored_target;
-  if (const int64_t first = ignored ? 0 : width; gradient) {
-    for_lanes(stride - first,
-              [&](int64_t i, auto count) MANTISSA_INLINE { gradient.store(first + i, zeros(), count); });
-  }
-  if (ignored) {
-    loss[0] = loss[1] = 0;
-    return;
-  }
-  require(target >= 0 && target < width, "cross-entropy: the target {} is outside the vocabulary of {}",
-          target, width);
+  loss[0] = loss[1] = 0;
+  if (!begin_row(arguments, row, stride)) return;
   const Values logits = Values(arguments.logits) + row * stride;
   const auto [peak, total] = weigh(logits, width, weights, [](Floats x) MANTISSA_INLINE { return decay(x); });
   loss[0] = std::log(total) + (peak - hn::GetLane(logits.load(target)));
@@ -68,6 +76,46 @@ void cross_entropy_of_row(const kernels::CrossEntropyArguments& arguments, int64
     write_scaled(weights, width, kernels::z_loss_gain(arguments.z_loss, std::log(total) + peak), weights);
   weights[target] -= total;
   write_scaled(weights, width, *arguments.upstream.data<float>() / total, gradient);
+}
+
+void divergence_of_row(const kernels::CrossEntropyArguments& arguments, const Tensor& reference,
+                       int64_t row) {
+  const int64_t stride = arguments.logits.columns(), width = stride - arguments.padding;
+  float* results = arguments.losses.data<float>() + kernels::kDivergenceColumns * row;
+  std::fill_n(results, kernels::kDivergenceColumns, 0.0F);
+  if (!begin_row(arguments, row, stride)) return;
+  const auto buffers = scratch(width, width);
+  float *const our_weights = buffers[0], *const their_weights = buffers[1];
+  const Values our_logits = Values(arguments.logits) + row * stride,
+               their_logits = Values(reference) + row * width;
+  const auto exponentiate = [](Floats x) MANTISSA_INLINE { return decay(x); };
+  const Denominator ours = weigh(our_logits, width, our_weights, exponentiate);
+  const Denominator theirs = weigh(their_logits, width, their_weights, exponentiate);
+  // Subtracting before summing keeps a small divergence accurate, and makes that of equal logits exactly
+  // zero.
+  Floats sum = zeros();
+  for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE {
+    const Floats gap = (their_logits.load(i) - splat(theirs.peak)) - (our_logits.load(i) - splat(ours.peak));
+    sum = hn::MulAdd(load(their_weights + i), first_lanes(gap, count), sum);
+  });
+  const auto top_of = [&](const float* weights) {
+    return std::find(weights, weights + width, 1.0F) - weights;
+  };
+  results[kernels::kDivergence] = sum_of(sum) / theirs.total + std::log(ours.total / theirs.total);
+  results[kernels::kCounted] = 1;
+  results[kernels::kTopsAgree] = top_of(our_weights) == top_of(their_weights) ? 1 : 0;
+  results[kernels::kCrossEntropy] =
+      std::log(ours.total) +
+      (ours.peak - hn::GetLane(our_logits.load(arguments.targets.data<int32_t>()[row])));
+  const Values gradient = Values(arguments.gradient) + row * stride;
+  if (!gradient) return;
+  const float upstream = *arguments.upstream.data<float>();
+  const Floats of_ours =
+      splat(upstream * kernels::z_loss_gain(arguments.z_loss, std::log(ours.total) + ours.peak) / ours.total);
+  const Floats of_theirs = splat(upstream / theirs.total);
+  for_lanes(width, [&](int64_t i, auto count) MANTISSA_INLINE {
+    gradient.store(i, load(our_weights + i) * of_ours - load(their_weights + i) * of_theirs, count);
+  });
 }
 
 class Softmax final : public kernels::SoftmaxKernels {
@@ -108,6 +156,12 @@ class Softmax final : public kernels::SoftmaxKernels {
     parallel_ranges(arguments.logits.rows(), rows_per_task(width), [&](int64_t first, int64_t last) {
       float* weights = scratch(width)[0];
       for (int64_t row = first; row < last; ++row) cross_entropy_of_row(arguments, row, width, weights);
+    });
+  }
+
+  void divergence(const kernels::CrossEntropyArguments& arguments, const Tensor& reference) const override {
+    parallel_ranges(reference.rows(), rows_per_task(reference.columns()), [&](int64_t first, int64_t last) {
+      for (int64_t row = first; row < last; ++row) divergence_of_row(arguments, reference, row);
     });
   }
 };

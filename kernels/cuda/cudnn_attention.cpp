@@ -19,16 +19,25 @@ using kernels::AttentionOutputs;
 using kernels::AttentionSpec;
 
 AttentionCase case_of(const Shape& sequences, DType dtype, const AttentionSpec& spec, bool backward) {
-  return {sequences[0], sequences[1], spec.heads.queries, spec.heads.keys, spec.heads.size,
-          dtype,        spec.causal,  backward,           spec.scale,      spec.document_starts.defined()};
+  return {sequences[0],
+          sequences[1],
+          spec.heads.queries,
+          spec.heads.keys,
+          spec.heads.size,
+          dtype,
+          spec.causal,
+          backward,
+          spec.scale,
+          spec.document_starts.defined(),
+          spec.window < sequences[1] ? spec.window : 0};
 }
 
 // Says why the case must take our kernel whatever cuDNN supports, or nothing.
 const char* obstacle(const AttentionSpec& spec) {
   if (spec.cache.defined()) return "there is a cache";
   // With a large scale, as the monitor uses, scores could outweigh the bias that hides other documents.
-  const bool has_other_mask = spec.key_mask.defined() || spec.window > 0 ||
-                              (spec.document_starts.defined() && spec.score_scale() > 1);
+  const bool has_other_mask =
+      spec.key_mask.defined() || (spec.document_starts.defined() && spec.score_scale() > 1);
   return has_other_mask ? "there is a mask" : nullptr;
 }
 
@@ -49,6 +58,7 @@ void check_trial(const AttentionCase& c, const CudnnGraph& graph) {
   const AttentionSpec spec{.heads = {c.query_heads, c.key_heads, c.head_size},
                            .causal = c.causal,
                            .scale = c.scale,
+                           .window = c.window,
                            .document_starts = c.has_bias ? trial_documents(c) : Tensor()};
   const Tensor qkv = trial_values("qkv", {c.batch, c.tokens, spec.heads.columns()}, c.dtype);
   const Tensor gradient = trial_values("gradient", qkv.shape().with(-1, spec.heads.query_columns()), c.dtype);

@@ -99,6 +99,7 @@ class Builder {
   Attributes with_scale_and_mask(Attributes attributes) const {
     attributes.set_attn_scale(case_.scale.value_or(1 / std::sqrt(static_cast<float>(heads_.size))))
         .set_causal_mask(case_.causal);
+    if (case_.window > 0) attributes.set_diagonal_band_left_bound(static_cast<int>(case_.window));
     if (case_.has_bias) attributes.set_bias(input(kBias));
     return attributes;
   }

@@ -17,6 +17,7 @@ struct AttentionCase {
   bool causal, backward;
   std::optional<float> scale{};  // by default 1 / sqrt(head size)
   bool has_bias = false;         // a term for each score, which all heads share
+  int64_t window = 0;            // as in `AttentionSpec`, but 0 if it hides no key
 
   // The rows of the bias are padded, since each must be aligned to 16 bytes.
   int64_t bias_columns() const { return (tokens + 7) / 8 * 8; }

@@ -46,8 +46,17 @@ CudnnGraph plan_attention(const AttentionCase& c, const CudnnTarget& target, int
 }
 
 AttentionCase shortest_trial(const AttentionCase& c) {
-  return {1,  72,        c.query_heads / c.key_heads * 2, 2, c.head_size, c.dtype, c.causal, c.backward,
-          {}, c.has_bias};
+  return {1,
+          72,
+          c.query_heads / c.key_heads * 2,
+          2,
+          c.head_size,
+          c.dtype,
+          c.causal,
+          c.backward,
+          {},
+          c.has_bias,
+          c.window > 0 ? 37 : 0};
 }
 
 AttentionTrial plan_trial(const AttentionCase& c, const CudnnGraph& plan, const CudnnTarget& target) {

@@ -59,25 +59,30 @@ __global__ void binary_kernel(Binary op, Operand a, Operand b, Values out, int64
             }));
 }
 
-__global__ void swiglu_kernel(MatrixGrid grid, Values gate_up, Values out) {
+__device__ Pack times(const Pack& a, const Pack& b) {
+  return pack_of([&](int i) { return a[i] * b[i]; });
+}
+
+__global__ void glu_kernel(Unary op, MatrixGrid grid, Values gate_up, Values out) {
   const auto [row, column, count] = grid.place();
   if (count == 0) return;
   const int64_t gate = 2 * row * grid.columns + column;
   const Stored ups = gate_up.fetch(gate + grid.columns, count);
   const Pack gates = gate_up.load(gate, count);
-  out.store(row * grid.columns + column, count, swiglu(gates, gate_up.decode(ups)));
+  out.store(row * grid.columns + column, count,
+            times(apply<&Tangent::value>(op, gates), gate_up.decode(ups)));
 }
 
-__global__ void swiglu_backward_kernel(MatrixGrid grid, Values gate_up, Values gradient, Values out) {
+__global__ void glu_backward_kernel(Unary op, MatrixGrid grid, Values gate_up, Values gradient, Values out) {
   const auto [row, column, count] = grid.place();
   if (count == 0) return;
   const int64_t gate = 2 * row * grid.columns + column;
   const Stored stored_ups = gate_up.fetch(gate + grid.columns, count);
   const Stored given = gradient.fetch(row * grid.columns + column, count);
   const Pack gates = gate_up.load(gate, count);
-  const SwigluGradients at = swiglu_backward(gates, gate_up.decode(stored_ups), gradient.decode(given));
-  out.store(gate, count, at.gates);
-  out.store(gate + grid.columns, count, at.ups);
+  const Pack upstream = gradient.decode(given);
+  out.store(gate, count, chained(op, gates, times(upstream, gate_up.decode(stored_ups))));
+  out.store(gate + grid.columns, count, times(upstream, apply<&Tangent::value>(op, gates)));
 }
 
 struct Bf16Sink {
@@ -127,16 +132,17 @@ class Elementwise final : public kernels::ElementwiseKernels {
     launch(binary_kernel, flat_grid(out.elements()), op, Operand(a), Operand(b), out, out.elements());
   }
 
-  void swiglu(const Tensor& gate_up, const Tensor& out) const override {
-    if (activate_patches({gate_up, {.gated = true}}, out)) return;
+  void glu(Unary op, const Tensor& gate_up, const Tensor& out) const override {
+    if (activate_patches({gate_up, {op, true}}, out)) return;
     const MatrixGrid grid(out.rows(), out.columns());
-    launch(swiglu_kernel, grid, grid, gate_up, out);
+    launch(glu_kernel, grid, op, grid, gate_up, out);
   }
 
-  void swiglu_backward(const Tensor& gate_up, const Tensor& gradient, const Tensor& out) const override {
-    if (activate_patches({gate_up, {.gated = true}, gradient}, out)) return;
+  void glu_backward(Unary op, const Tensor& gate_up, const Tensor& gradient,
+                    const Tensor& out) const override {
+    if (activate_patches({gate_up, {op, true}, gradient}, out)) return;
     const MatrixGrid grid(gradient.rows(), gradient.columns());
-    launch(swiglu_backward_kernel, grid, grid, gate_up, gradient, out);
+    launch(glu_backward_kernel, grid, op, grid, gate_up, gradient, out);
   }
 
   bool sums_columns(const kernels::Activated& x) const override { return origination_of(x).has_value(); }

@@ -39,6 +39,7 @@ inline std::optional<Origination> origination_of(const kernels::Activated& x) {
     return {};
   if (x.activation.is_none() && are_dense(DType::fp32, x.x)) return fp32;
   if (!are_dense(DType::bf16, x.x, x.gradient)) return {};
+  if (x.activation.is_geglu()) return {};
   if (x.activation.gated) return x.gradient.defined() ? swiglu_backward : swiglu;
   if (x.activation.op == kernels::Unary::gelu_tanh) return x.gradient.defined() ? gelu_backward : gelu;
   return x.activation.op ? std::nullopt : std::optional(bf16);

@@ -220,10 +220,11 @@ class Quantize final : public kernels::QuantizeKernels {
     Target turned(out.columnwise.matrix, amax, columnwise);
     if (cast_patches(activated, plain, turned, column_sums)) return;
 
-    // The generic kernel can fuse a forward activation, but nothing else. In the other cases, store the
-    // activation's result first.
+    // The generic kernel can fuse a forward activation other than GeGLU, but nothing else. In the other
+    // cases, store the activation's result first.
     const bool reads_twice = needs_own_pass(out.rowwise) || needs_own_pass(out.columnwise.matrix);
-    const bool stores = reads_twice || activated.gradient.defined() || column_sums.defined();
+    const bool stores = reads_twice || activated.activation.is_geglu() || activated.gradient.defined() ||
+                        column_sums.defined();
     const kernels::Activated x = stores ? kernels::Activated{activated.value(column_sums)} : activated;
     const std::array multipliers{
         scale_blocks_ahead(x.x, out.rowwise, false, rowwise.noise, plain),

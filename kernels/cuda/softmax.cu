@@ -86,27 +86,32 @@ struct CrossEntropy {
   StrayIndex* stray;
 };
 
+// If this block's row has an ignored target, zeroes its `count` results and its gradient, and returns true.
+__device__ bool skips_row(const CrossEntropy& task, float* results, unsigned count) {
+  if (task.targets[blockIdx.x] != task.ignored_target) return false;
+  if (threadIdx.x < count) results[threadIdx.x] = 0;
+  for (int64_t column = first_column(); task.gradient && column < task.columns; column += column_step())
+    task.gradient.store(blockIdx.x * task.columns + column, count_from(column, task.columns), {});
+  return true;
+}
+
+__device__ void report_target(const CrossEntropy& task) {
+  report(task.stray, {StrayIndex::Kind::target, task.targets[blockIdx.x], static_cast<int32_t>(blockIdx.x),
+                      static_cast<int32_t>(task.classes)});
+}
+
 __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(CrossEntropy task) {
   const int64_t start = blockIdx.x * task.columns;
   const int32_t target = task.targets[blockIdx.x];
   float* loss = task.losses + 2 * int64_t{blockIdx.x};
-  if (target == task.ignored_target) {
-    if (threadIdx.x < 2) loss[threadIdx.x] = 0;
-    for (int64_t column = first_column(); task.gradient && column < task.columns; column += column_step()) {
-      task.gradient.store(start + column, count_from(column, task.columns), {});
-    }
-    return;
-  }
-
+  if (skips_row(task, loss, 2)) return;
   const bool valid = target >= 0 && target < task.classes;
   const float chosen = valid ? task.logits.at(start + target) : float_of(kNanBits);
   const Denominator row = weigh(task.logits, start, task.classes);
   if (threadIdx.x == 0) {
     loss[0] = logf(row.total) + (row.peak - chosen);
     loss[1] = 1;
-    if (!valid)
-      report(task.stray, {StrayIndex::Kind::target, target, static_cast<int32_t>(blockIdx.x),
-                          static_cast<int32_t>(task.classes)});
+    if (!valid) report_target(task);
   }
   if (!task.gradient) return;
 
@@ -120,6 +125,69 @@ __global__ void __launch_bounds__(kMostThreads) cross_entropy_kernel(CrossEntrop
           return i < classes ? (expf(pack[i] - row.peak) * gain - (i == hit ? row.total : 0)) * factor : 0;
         }));
   });
+}
+
+__global__ void __launch_bounds__(kMostThreads) divergence_kernel(CrossEntropy task, Values reference) {
+  const int64_t start = blockIdx.x * task.columns, their_start = blockIdx.x * task.classes;
+  const int32_t target = task.targets[blockIdx.x];
+  float* results = task.losses + kernels::kDivergenceColumns * int64_t{blockIdx.x};
+  if (skips_row(task, results, kernels::kDivergenceColumns)) return;
+  const bool valid = target >= 0 && target < task.classes;
+  const float chosen = valid ? task.logits.at(start + target) : float_of(kNanBits);
+  const Denominator ours = weigh(task.logits, start, task.classes),
+                    theirs = weigh(reference, their_start, task.classes);
+  // The tops are counted from the row's end, so that the largest is the first of several equal logits.
+  uint32_t our_top = 0, their_top = 0;
+  float sum = 0;
+  read_again(task.logits, start, task.classes, [&](int64_t column, const Pack& pack) {
+    const int count = count_from(column, task.classes);
+    const Pack their_pack = reference.load(their_start + column, count);
+    unrolled([&](int i) {
+      if (i >= count) return;
+      const float own = pack[i] - ours.peak, their = their_pack[i] - theirs.peak;
+      const auto from_end = static_cast<uint32_t>(task.classes - column - i);
+      sum = fmaf(expf(their), their - own, sum);
+      our_top = larger(our_top, own == 0 ? from_end : 0);
+      their_top = larger(their_top, their == 0 ? from_end : 0);
+    });
+  });
+  sum = across_block(sum, Add());
+  our_top = across_block(our_top, Largest());
+  their_top = across_block(their_top, Largest());
+  if (threadIdx.x == 0) {
+    results[kernels::kDivergence] = sum / theirs.total + logf(ours.total / theirs.total);
+    results[kernels::kCounted] = 1;
+    results[kernels::kTopsAgree] = our_top == their_top ? 1 : 0;
+    results[kernels::kCrossEntropy] = logf(ours.total) + (ours.peak - chosen);
+    if (!valid) report_target(task);
+  }
+  if (!task.gradient) return;
+  const float of_ours =
+      *task.upstream * kernels::z_loss_gain(task.z_loss, logf(ours.total) + ours.peak) / ours.total;
+  const float of_theirs = *task.upstream / theirs.total;
+  read_again(task.logits, start, task.columns, [&](int64_t column, const Pack& pack) {
+    const int count = count_from(column, task.classes);
+    const Pack their_pack = reference.load(their_start + column, count);
+    task.gradient.store(start + column, count_from(column, task.columns), pack_of([&](int i) {
+                          return i < count ? expf(pack[i] - ours.peak) * of_ours -
+                                                 expf(their_pack[i] - theirs.peak) * of_theirs
+                                           : 0;
+                        }));
+  });
+}
+
+CrossEntropy task_of(const kernels::CrossEntropyArguments& arguments) {
+  const int64_t columns = arguments.logits.columns();
+  return {arguments.logits,
+          arguments.gradient,
+          arguments.targets.data<int32_t>(),
+          arguments.upstream.data<float>(),
+          arguments.losses.data<float>(),
+          columns,
+          columns - arguments.padding,
+          arguments.ignored_target,
+          arguments.z_loss,
+          stray_index()};
 }
 
 Grid grid_for(const Tensor& x) { return {x.rows(), threads_for_row(x.columns(), 2, kMostThreads)}; }
@@ -136,12 +204,11 @@ class Softmax final : public kernels::SoftmaxKernels {
 
   void cross_entropy(const kernels::CrossEntropyArguments& arguments) const override {
     if (is_dense_loss(arguments)) return dense_loss(arguments);
-    const int64_t columns = arguments.logits.columns();
-    launch(
-        cross_entropy_kernel, grid_for(arguments.logits),
-        CrossEntropy{arguments.logits, arguments.gradient, arguments.targets.data<int32_t>(),
-                     arguments.upstream.data<float>(), arguments.losses.data<float>(), columns,
-                     columns - arguments.padding, arguments.ignored_target, arguments.z_loss, stray_index()});
+    launch(cross_entropy_kernel, grid_for(arguments.logits), task_of(arguments));
+  }
+
+  void divergence(const kernels::CrossEntropyArguments& arguments, const Tensor& reference) const override {
+    launch(divergence_kernel, grid_for(arguments.logits), task_of(arguments), reference);
   }
 
   bool fuses(const kernels::CrossEntropyArguments& arguments) const override {

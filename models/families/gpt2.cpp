@@ -84,12 +84,15 @@ void require_gguf_fits(const TransformerConfig& config) {
 
 Family gpt2_family() {
   return {.name = "gpt2",
+          .model_types = {"gpt2"},
           .learns_positions = true,
           .ties_head = true,
           .layer = layer,
           .validate = validate,
           .read_config = read,
           .write_config = write,
+          .start_token = 50256,
+          .end_token = 50256,
           .block_prefix = "transformer.h.",
           .stores_transposed = true,
           .modules = {{"token_embedding", {"transformer.wte"}, {"token_embd"}},
@@ -102,8 +105,7 @@ Family gpt2_family() {
                       {"mlp_in", {"mlp.c_fc"}, {"ffn_up"}},
                       {"attention_out", {"attn.c_proj"}, {"attn_output"}},
                       {"mlp_out", {"mlp.c_proj"}, {"ffn_down"}}},
-          .gguf_interleaves_rope = false,
-          .require_gguf_fits = require_gguf_fits};
+          .gguf = {.architecture = "gpt2", .require_fits = require_gguf_fits}};
 }
 
 }  // namespace mantissa

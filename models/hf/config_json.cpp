@@ -9,6 +9,7 @@
 #include <string>
 #include "core/config_keys.h"
 #include "core/named_table.h"
+#include "core/text.h"
 #include "models/family.h"
 
 namespace mantissa {
@@ -26,7 +27,7 @@ constexpr const char* kHarmless =
     "chunk_size_feed_forward is_decoder tie_encoder_decoder cross_attention_hidden_size tf_legacy_loss "
     "transformers.js_config attn_implementation *flash* do_sample temperature top_? typical_p m??_length "
     "num_beam* num_return_sequences *_penalty *no_repeat_ngram_size early_stopping bad_words_ids "
-    "*suppress_tokens remove_invalid_values unsloth_*";
+    "*suppress_tokens remove_invalid_values unsloth_* cache_implementation original_max_position_embeddings";
 
 constexpr const char* kMaths =
     "auto_map transformers_weights is_encoder_decoder *quant* *compression* *rope* *rotary* *alibi* "
@@ -49,7 +50,8 @@ UnreadKey classify_unread_key(const std::string& key) {
   return matches_any(kMaths, key) ? UnreadKey::changes_maths : UnreadKey::unknown;
 }
 
-constexpr int64_t kFolderVersion = 1;
+// Version 2 added the scales of a QAT run that started from a packed folder. Only such folders are marked so.
+constexpr int64_t kFolderVersion = 2;
 constexpr const char* kQatKey = "mantissa_qat";
 constexpr const char* kVersionKey = "mantissa_format_version";
 
@@ -68,21 +70,31 @@ void refuse_unimplemented(ConfigKeys& keys, const TransformerConfig& config) {
 }
 
 ParsedConfig parse(ConfigKeys keys) {
+  const bool is_ours = keys.rest().contains(kVersionKey);
   const int64_t version = keys.whole({kVersionKey}).value_or(kFolderVersion);
   require(version <= kFolderVersion, "{} {} is from a newer Mantissa; this one reads up to {}", kVersionKey,
           version, kFolderVersion);
   const std::optional<std::string> type = keys.text({"model_type"});
   require(type.has_value(), "model_type is missing; it must be one of {}", names_in(families()));
-  const Family* family = find_named(families(), *type);
-  require(family != nullptr, "model_type '{}' is not implemented; only {} are", *type, names_in(families()));
+  const auto family = std::ranges::find_if(families(), [&](const Family& known) {
+    return std::ranges::count(known.model_types, lower_case(*type)) > 0;
+  });
+  require(family != families().end(), "model_type '{}' is not implemented; only {} are", *type,
+          names_in(families()));
+  const bool takes_images = keys.rest().contains("vision_config");
   ParsedConfig parsed{family->read_config(keys)};
   parsed.config.tied_head = keys.flag({"tie_word_embeddings"});
   parsed.config.validate();
+  parsed.reads_bytes = is_ours && keys.rest().value("eos_token_id", Json(0)).is_null();
+  if (takes_images)
+    parsed.notes.emplace_back("the model also takes images, but only its text model is read and written");
   refuse_unimplemented(keys, parsed.config);
   if (const auto packing = keys.object({"quantization_config"}, "quantization_config"))
-    parsed.packing = std::make_shared<PackingConfig>(packing->rest());
-  if (const auto trained = keys.object({kQatKey}, kQatKey))
+    parsed.packing = PackedLayout::of(packing->rest());
+  if (auto trained = keys.object({kQatKey}, kQatKey)) {
     parsed.qat_formats = read_layer_formats(trained->rest());
+    parsed.has_qat_scales = trained->flag({"fixed_scales"}).value_or(false);
+  }
 
   std::vector<std::string> rates;
   for (const char* name : {"embd_pdrop", "resid_pdrop", "attn_pdrop", "attention_dropout"})
@@ -110,7 +122,7 @@ ParsedConfig parse(ConfigKeys keys) {
 }  // namespace
 
 ParsedConfig read_config_json(const std::filesystem::path& path) {
-  Json json = read_json_object(path);
+  Json json = read_python_json_object(path);
   try {
     return parse(ConfigKeys(std::move(json)));
   } catch (const Error& error) {
@@ -118,14 +130,15 @@ ParsedConfig read_config_json(const std::filesystem::path& path) {
   }
 }
 
-std::string config_json(const TransformerConfig& config, const SaveOptions& options, const Json& packing) {
+std::string config_json(const TransformerConfig& config, const SaveOptions& options, const Json& packing,
+                        bool has_qat_scales) {
   const std::string& other_settings = options.extras.settings;
   const DType dtype = options.dtype;
   // A new model has no special tokens. Without these nulls, `transformers` would assume GPT-2's or Llama's.
   Json json = other_settings.empty() ? Json{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}}
                                      : parse_json_object(other_settings, "the extra settings");
+  json["model_type"] = family_of(config.arch).model_types[0];
   json.update(family_of(config.arch).write_config(config));
-  json["model_type"] = name_of(config.arch);
   json["vocab_size"] = config.vocab;
   json["tie_word_embeddings"] = config.is_tied();
   json["dtype"] = json["torch_dtype"] = dtype == DType::fp32   ? "float32"
@@ -133,7 +146,8 @@ std::string config_json(const TransformerConfig& config, const SaveOptions& opti
                                                                : "float16";
   if (!packing.is_null()) json["quantization_config"] = packing;
   if (!options.qat_formats.empty()) json[kQatKey] = to_json(options.qat_formats);
-  json[kVersionKey] = kFolderVersion;
+  if (has_qat_scales) json[kQatKey]["fixed_scales"] = true;
+  json[kVersionKey] = has_qat_scales ? kFolderVersion : 1;
   return to_text(json, 2) + "\n";
 }
 

@@ -76,14 +76,7 @@ BlockShape block_of(ConfigKeys& keys, const std::string& strategy) {
     return {1, group};
   }
   require(strategy == "block", "the strategy '{:.40}' is not implemented", strategy);
-  const Json sizes = keys.rest().value("block_structure", Json());
-  require(sizes.is_array() && sizes.size() == 2 &&
-              std::ranges::all_of(sizes,
-                                  [](const Json& size) {
-                                    return size.is_number_unsigned() && size >= 1 && size <= INT32_MAX;
-                                  }),
-          "block_structure must be two positive whole numbers");
-  return {sizes[0].get<int64_t>(), sizes[1].get<int64_t>()};
+  return read_block_shape(keys.rest().value("block_structure", Json()), "block_structure");
 }
 
 QuantSpec read_arguments(ConfigKeys keys, bool is_input) {
@@ -93,8 +86,7 @@ QuantSpec read_arguments(ConfigKeys keys, bool is_input) {
 
   ConfigKeys own = keys.object({kOwnKey}, kOwnKey).value_or(ConfigKeys(Json::object()));
   const std::optional<std::string> other_element = own.text({"element_of"});
-  require(other_element || (element && bits % 2 == 0), "{} bits of type '{:.40}' are not implemented", bits,
-          type);
+  require(other_element || element, "{} bits of type '{:.40}' are not implemented", bits, type);
   QuantSpec spec{.element = other_element ? format_named(*other_element).element : *element,
                  .reach = static_cast<float>(own.number({"reach"}).value_or(1))};
   require(spec.element.packed(), "element_of must name a format of 8 bits or fewer");
@@ -102,9 +94,9 @@ QuantSpec read_arguments(ConfigKeys keys, bool is_input) {
     spec.zero_point = own.flag({"real_zero_point"}).value_or(false) ? ZeroPoint::real : ZeroPoint::whole;
 
   const bool is_static = keys.rest().value("dynamic", Json(false)) != true;
-  const std::string strategy =
-      lower_case(keys.text({"strategy"})
-                     .value_or(keys.rest().value("group_size", Json()).is_null() ? "tensor" : "group"));
+  const Json group = keys.rest().value("group_size", Json());
+  const std::string strategy = lower_case(
+      keys.text({"strategy"}).value_or(group.is_null() ? "tensor" : (group == -1 ? "channel" : "group")));
   const std::string scale_type = keys.text({"scale_dtype"}).value_or("");
   const TensorScale whole = is_input && is_static ? TensorScale::delayed : TensorScale::current;
   if (strategy == "tensor") {
@@ -128,6 +120,15 @@ QuantSpec read_arguments(ConfigKeys keys, bool is_input) {
 }
 
 }  // namespace
+
+BlockShape read_block_shape(const Json& sizes, std::string_view key) {
+  const auto fits = [](const Json& size) {
+    return size.is_number_unsigned() && size >= 1 && size <= INT32_MAX;
+  };
+  require(sizes.is_array() && sizes.size() == 2 && std::ranges::all_of(sizes, fits),
+          "{} must be two positive whole numbers", key);
+  return {sizes[0].get<int64_t>(), sizes[1].get<int64_t>()};
+}
 
 Json to_json(const LayerFormat& format) {
   return {{"weights", arguments_of(format.weights, false)},

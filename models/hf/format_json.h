@@ -11,6 +11,8 @@ namespace mantissa {
 // Converts to and from the "weights" and "input_activations" of one quantisation scheme.
 Json to_json(const LayerFormat& format);
 LayerFormat read_layer_format(const Json& scheme);
+BlockShape read_block_shape(const Json& sizes, std::string_view key);
+
 bool needs_own_words(const LayerFormat& format);
 
 Json to_json(const LayerFormats& formats);

@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/host_device.h"
 #include "kernels/elementwise.h"
+#include "precision/fixed_grid.h"
 
 namespace mantissa {
 namespace {
@@ -17,7 +18,7 @@ struct Layout {
   Layout(const std::string& prefix, const LayerFormat& format, Storage storage, int64_t rows,
          int64_t columns) {
     const QuantSpec& spec = format.weights;
-    const int bits = spec.element.bits;
+    const int bits = storage == Storage::int32_words ? spec.element.width() : spec.element.bits;
     const auto named = [&](const char* suffix, const char* type, const Shape& shape) {
       return StoredTensor{prefix + suffix, type, shape};
     };
@@ -25,6 +26,8 @@ struct Layout {
       codes = named("weight_packed", "I32", {rows, ceil_div(columns * bits, 32)});
       shape = named("weight_shape", "I64", {2});
       offset = bits == 8 ? 0x80 : (bits == 4 ? 0x88 : 0xAA);
+    } else if (storage == Storage::dense) {
+      codes = named("weight", "F32", {rows, columns});
     } else if (storage == Storage::int8 || storage == Storage::fp8 || storage == Storage::mxfp8) {
       codes = named("weight", storage == Storage::int8 ? "I8" : "F8_E4M3", {rows, columns});
     } else {
@@ -41,7 +44,7 @@ struct Layout {
     if (spec.zero_point != ZeroPoint::none) {
       zero_points = storage == Storage::int32_words
                         ? named("weight_zero_point", "I32", blocks.with(0, ceil_div(blocks[0] * bits, 32)))
-                        : named("weight_zero_point", storage == Storage::int8 ? "I8" : "F32", blocks);
+                        : named("weight_zero_point", storage == Storage::own ? "F32" : "I8", blocks);
     }
     if (format.inputs && format.inputs->tensor_scale == TensorScale::delayed)
       input_scale = named(
@@ -66,43 +69,21 @@ float as_scale(const StoredTensor& tensor, float stored) {
   return tensor.name.ends_with("global_scale") ? 1 / stored : stored;
 }
 
-// Copies each row's codes, XORed with `offset`, and zeroes the padding of the destination's rows.
-void copy_codes(const Tensor& from, const Tensor& to, const QuantizedTensor& matrix, uint8_t offset) {
-  const int64_t bits = matrix.columns * matrix.spec.element.bits;
-  to.zero();
-  for (int64_t row = 0; row < matrix.rows; ++row) {
-    const uint8_t* source = from.data<uint8_t>() + row * (from.bytes() / matrix.rows);
-    uint8_t* target = to.data<uint8_t>() + row * (to.bytes() / matrix.rows);
-    std::transform(source, source + ceil_div(bits, 8), target,
-                   [offset](uint8_t byte) { return byte ^ offset; });
-    if (bits % 8 != 0) target[bits / 8] &= (1U << (bits % 8)) - 1;
-  }
-}
-
-// Locates a zero point in int32 storage, where one word packs the zero points of consecutive rows.
-struct WordPlace {
-  WordPlace(const QuantizedTensor& matrix, int64_t index) {
-    const int64_t blocks = matrix.zero_points.columns();
-    const int64_t bit = index / blocks * matrix.spec.element.bits;
-    word = bit / 32 * blocks + index % blocks;
-    shift = static_cast<int>(bit % 32);
-  }
-
-  int64_t word;
-  int shift;
-};
-
+// In int32 storage, one word packs the zero points of consecutive rows. Only widths that divide a word are
+// written so.
 Tensor stored_zero_points(const QuantizedTensor& matrix, const StoredTensor& stored) {
   if (stored.type == "F32") return matrix.zero_points;
   Tensor out = Tensor::zeros({stored.bytes()}, DType::u8);
+  const int64_t blocks = matrix.zero_points.columns();
   for (int64_t index = 0; const float point : matrix.zero_points.floats()) {
+    const int64_t bit = index / blocks * matrix.spec.element.bits;
     if (stored.type == "I8") {
-      out.data<int8_t>()[index++] = static_cast<int8_t>(point);
+      out.data<int8_t>()[index] = static_cast<int8_t>(point);
     } else {
-      const WordPlace place(matrix, index++);
-      out.data<uint32_t>()[place.word] |=
-          static_cast<uint32_t>(static_cast<int>(point) - matrix.spec.element.lowest) << place.shift;
+      out.data<uint32_t>()[bit / 32 * blocks + index % blocks] |=
+          static_cast<uint32_t>(static_cast<int>(point) - matrix.spec.element.lowest) << bit % 32;
     }
+    ++index;
   }
   return out;
 }
@@ -110,13 +91,14 @@ Tensor stored_zero_points(const QuantizedTensor& matrix, const StoredTensor& sto
 void read_zero_points(const Tensor& content, const StoredTensor& stored, const QuantizedTensor& matrix) {
   if (stored.floating_dtype()) return kernels::convert(content, matrix.zero_points);
   const ElementFormat& element = matrix.spec.element;
+  const int64_t blocks = matrix.zero_points.columns();
   for (int64_t index = 0; float& point : matrix.zero_points.floats()) {
-    const WordPlace place(matrix, index);
-    point = stored.type == "I8"
-                ? static_cast<float>(content.data<int8_t>()[index])
-                : static_cast<float>(static_cast<int>(content.data<uint32_t>()[place.word] >> place.shift &
-                                                      ((1U << element.bits) - 1)) +
-                                     element.lowest);
+    point = static_cast<float>(
+        stored.type == "I8"
+            ? content.data<int8_t>()[index]
+            : BitFields{content.data<uint32_t>() + index % blocks, blocks, element.width()}.at(index /
+                                                                                               blocks) +
+                  element.lowest);
     ++index;
   }
 }
@@ -143,68 +125,71 @@ void append_piece(const Piece& piece, const Layout& layout, std::vector<TensorTo
       [=] { return Tensor::scalar(as_multiplier(layout.input_scale, piece.input_multiplier.item())); });
 }
 
-// Modules that Mantissa fuses into one matrix may each have their own tensor scale. If those scales differ,
-// the matrix gets a scale per row instead.
-void join_tensor_scales(QuantizedTensor& matrix, const std::vector<float>& of_rows,
-                        const std::string& origin) {
-  if (std::ranges::count(of_rows, of_rows[0]) == matrix.rows)
-    return kernels::fill(matrix.tensor_scale, of_rows[0]);
-  require(!matrix.block_scales.defined(), "{} differs from that of the modules that are fused with it",
-          origin);
-  matrix.spec = {
-      .element = matrix.spec.element, .block = {1, BlockShape::kWholeAxis}, .block_scale = BlockScale::fp32};
-  matrix.block_scales = Tensor::from_floats({matrix.rows, 1}, of_rows);
-  matrix.tensor_scale = {};
-}
-
 struct StoredPiece {
+  void read_codes(const Tensor& stored, QuantizedTensor& matrix) const {
+    const ElementFormat& element = matrix.spec.element;
+    if (storage == Storage::dense) {
+      matrix = FixedGrid(matrix).round(kernels::converted(stored, DType::fp32));
+    } else if (storage == Storage::int8 && element.width() < 8) {
+      set_integers(
+          matrix, [&](int64_t row, int64_t column) { return stored.data<int8_t>()[row * columns + column]; });
+    } else if (storage == Storage::int32_words && 8 % element.width() != 0) {
+      set_integers(matrix, [&](int64_t row, int64_t column) {
+        return BitFields{stored.data<uint32_t>() + row * layout.codes.shape[1], 1, element.width()}.at(
+                   column) +
+               element.lowest;
+      });
+    } else {
+      copy_codes(stored, matrix.codes, matrix, layout.offset);
+    }
+  }
+
   Piece read(const WeightFiles& files) const {
     Piece piece{QuantizedTensor::empty(format.weights, rows, columns, Device::cpu), format.inputs};
-    std::vector<float> tensor_scales;
-    float multiplier = INFINITY;
-    for (int64_t first = 0; const Layout& layout : modules) {
-      const QuantizedTensor own = piece.matrix.slice(first, layout.codes.shape[0]);
-      first += own.rows;
-      copy_codes(files.read(layout.codes), own.codes, own, layout.offset);
-      if (own.block_scales.defined())
-        own.block_scales.flat().copy_from(
-            kernels::converted(files.read(layout.block_scales), own.block_scales.dtype()).flat());
-      if (own.zero_points.defined())
-        read_zero_points(files.read(layout.zero_points), layout.zero_points, own);
-      if (own.tensor_scale.defined())
-        tensor_scales.resize(first, as_scale(layout.tensor_scale, files.read(layout.tensor_scale).item()));
-      if (!layout.input_scale.name.empty())
-        multiplier =
-            std::min(multiplier, as_multiplier(layout.input_scale, files.read(layout.input_scale).item()));
-    }
-    if (!tensor_scales.empty())
-      join_tensor_scales(piece.matrix, tensor_scales,
-                         fmt::format("{}: {}", files.path(), modules[0].tensor_scale.name));
-    if (!modules[0].input_scale.name.empty()) piece.input_multiplier = Tensor::scalar(multiplier);
+    QuantizedTensor& matrix = piece.matrix;
+    if (matrix.block_scales.defined())
+      matrix.block_scales.flat().copy_from(
+          kernels::converted(files.read(layout.block_scales), matrix.block_scales.dtype()).flat());
+    if (matrix.zero_points.defined())
+      read_zero_points(files.read(layout.zero_points), layout.zero_points, matrix);
+    if (matrix.tensor_scale.defined())
+      kernels::fill(matrix.tensor_scale,
+                    as_scale(layout.tensor_scale, files.read(layout.tensor_scale).item()));
+    read_codes(files.read(layout.codes), matrix);
+    if (layout.input_scale.name.empty()) return piece;
+    const float multiplier = as_multiplier(layout.input_scale, files.read(layout.input_scale).item());
+    piece.input_multiplier = Tensor::scalar(multiplier);
+    if (input_zero_point)
+      piece.input_offset = static_cast<float>(*files.read(*input_zero_point).data<int8_t>()) / multiplier;
     return piece;
   }
 
   LayerFormat format;
+  Storage storage;
   int64_t rows, columns;
-  std::vector<Layout> modules{};
+  Layout layout;
+  std::optional<StoredTensor> input_zero_point{};
 };
 
-StoredPiece claim_piece(const char* prefix, const LayerFormat& format, Storage storage,
-                        const std::vector<StoredModule>& modules, int64_t columns, Unclaimed& unclaimed) {
-  StoredPiece piece{format, 0, columns};
-  for (const auto& [name, rows] : modules) {
-    require(piece.rows % std::max<int64_t>(format.weights.block.rows, 1) == 0,
-            "the blocks of {} do not line up with those of the module fused before it", name);
-    for (StoredTensor* tensor :
-         piece.modules.emplace_back(name + prefix, format, storage, rows, columns).all()) {
-      if (!tensor->name.empty())
-        *tensor = unclaimed.claim(tensor->name, tensor->shape, tensor->type == "F32" ? "" : tensor->type);
-    }
-    // Older writers also stored zero points for symmetric formats, where they are all zero.
-    for (const char* unused : {"weight_zero_point", "input_zero_point"})
-      unclaimed.drop(name + prefix + unused);
-    piece.rows += rows;
+StoredPiece claim_piece(const std::string& prefix, const LayerFormat& format, Storage storage, int64_t rows,
+                        int64_t columns, Unclaimed& unclaimed) {
+  StoredPiece piece{format, storage, rows, columns, Layout(prefix, format, storage, rows, columns)};
+  Layout& layout = piece.layout;
+  // Some writers give the same bytes another type, and older ones did not pack the zero points.
+  const auto is_stored_as = [&](const StoredTensor& tensor, const char* type) {
+    return unclaimed.has(tensor.name) && unclaimed.find(tensor.name)->type == type;
+  };
+  if (is_stored_as(layout.shape, "I32")) layout.shape.type = "I32";
+  if (layout.block_scales.type == "U8" && is_stored_as(layout.block_scales, "F8_E8M0"))
+    layout.block_scales.type = "F8_E8M0";
+  if (is_stored_as(layout.zero_points, "I8"))
+    layout.zero_points = {layout.zero_points.name, "I8", layout.block_scales.shape};
+  for (StoredTensor* tensor : layout.all()) {
+    if (!tensor->name.empty())
+      *tensor = unclaimed.claim(tensor->name, tensor->shape, tensor->type == "F32" ? "" : tensor->type);
   }
+  // Older writers also stored zero points for symmetric formats, where they are all zero.
+  for (const char* unused : {"weight_zero_point", "input_zero_point"}) unclaimed.drop(prefix + unused);
   return piece;
 }
 
@@ -249,25 +234,24 @@ std::vector<TensorToWrite> tensors_of(const PackedWeight& weight, const std::vec
   return tensors;
 }
 
-std::function<PackedWeight()> claim_packed(const LayerPacking& packing,
-                                           const std::vector<StoredModule>& modules, int64_t columns,
-                                           Unclaimed& unclaimed,
-                                           const std::shared_ptr<const WeightFiles>& files) {
-  const std::string& name = modules[0].name;
+PackedSource claim_packed(const LayerPacking& packing, const StoredMatrix& module, Unclaimed& unclaimed) {
+  const auto& [name, rows, columns, is_embedding, first_name] = module;
   require(packing.outliers < columns, "{} has {} inputs, which are too few for {} outliers", name, columns,
           packing.outliers);
   std::vector pieces{
-      claim_piece(".", packing.format, packing.storage, modules, columns - packing.outliers, unclaimed)};
-  std::optional<StoredTensor> order;
-  std::optional<StoredTensor> gains;
-  if (packing.outliers > 0) {
-    pieces.push_back(claim_piece(".outlier_", packing.outlier_format, packing.storage, modules,
+      claim_piece(name + ".", packing.format, packing.storage, rows, columns - packing.outliers, unclaimed)};
+  if (packing.has_input_zero_point)
+    pieces[0].input_zero_point = unclaimed.claim(name + ".input_zero_point", {1}, "I8");
+  if (packing.outliers > 0)
+    pieces.push_back(claim_piece(name + ".outlier_", packing.outlier_format, packing.storage, rows,
                                  packing.outliers, unclaimed));
-    order = unclaimed.claim(name + ".input_order", {columns}, "I32");
-  }
-  if (packing.storage == Storage::own && unclaimed.has(name + ".input_gains"))
-    gains = unclaimed.claim(name + ".input_gains", {columns});
-  return [=] {
+  // Modules that run as one GEMM share these two.
+  std::optional<StoredTensor> order, gains;
+  if (packing.outliers > 0 || (packing.storage == Storage::own && unclaimed.has(first_name + ".input_order")))
+    order = unclaimed.claim(first_name + ".input_order", {columns}, "I32");
+  if (packing.storage == Storage::own && unclaimed.has(first_name + ".input_gains"))
+    gains = unclaimed.claim(first_name + ".input_gains", {columns});
+  return [=, files = unclaimed.files()] {
     PackedWeight weight;
     const Tensor channels = order ? read_order(*files, *order) : Tensor();
     for (int64_t first = 0; const StoredPiece& piece : pieces) {

@@ -3,8 +3,6 @@
 // Converts between a `PackedWeight` and the tensors that compressed-tensors stores for the weight's modules.
 
 #include "models/hf/packing_config.h"
-#include "models/hf/tensor_names.h"
-#include "models/hf/unclaimed.h"
 
 namespace mantissa {
 
@@ -12,9 +10,6 @@ namespace mantissa {
 std::vector<TensorToWrite> tensors_of(const PackedWeight& weight, const std::vector<StoredModule>& modules);
 
 // Checks the tensors' names, types and shapes at once, and returns a function that reads the weight later.
-std::function<PackedWeight()> claim_packed(const LayerPacking& packing,
-                                           const std::vector<StoredModule>& modules, int64_t columns,
-                                           Unclaimed& unclaimed,
-                                           const std::shared_ptr<const WeightFiles>& files);
+PackedSource claim_packed(const LayerPacking& packing, const StoredMatrix& module, Unclaimed& unclaimed);
 
 }  // namespace mantissa

@@ -18,8 +18,12 @@ std::vector<StoredParameter> stored_parameters(LanguageModel& model) {
   std::vector<StoredParameter> parameters;
   for (const NamedParameter& named : named_parameters(model)) {
     Linear* layer = linears[named.parameter];
-    StoredParameter& stored = parameters.emplace_back(StoredParameter{
-        named.parameter, {}, family.stores_transposed && layer != nullptr && named.block >= 0, layer});
+    StoredParameter& stored = parameters.emplace_back(
+        StoredParameter{named.parameter,
+                        {},
+                        family.stores_transposed && layer != nullptr && named.block >= 0,
+                        layer,
+                        named.block});
     const std::string prefix = named.block < 0 ? "" : fmt::format("{}{}.", family.block_prefix, named.block);
     for (size_t part = 0; const int64_t rows : named.rows_of_parts(named.names->hugging_face.size())) {
       const Shape shape = named.parameter->shape().with(0, rows);
@@ -47,15 +51,17 @@ Tensor merged_value(const StoredParameter& stored) {
 }
 
 std::string without_prefixes(std::string name) {
-  for (const std::string_view prefix : {"module.", "_orig_mod.", "module.", "transformer.", "model."}) {
+  for (const std::string_view prefix : {"base_model.model.", "module.", "_orig_mod.", "module.",
+                                        "transformer.", "model.", "language_model.", "model."}) {
     if (name.starts_with(prefix)) name.erase(0, prefix.size());
   }
   return name;
 }
 
-bool is_leftover_buffer(const std::string& name) {
+bool is_unused_tensor(const std::string& name) {
+  const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         name.ends_with("rotary_emb.inv_freq");
+         name.ends_with("rotary_emb.inv_freq") || has("vision_tower.") || has("multi_modal_projector.");
 }
 
 }  // namespace mantissa

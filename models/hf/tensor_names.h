@@ -24,6 +24,7 @@ struct StoredParameter {
   std::vector<StoredPart> parts;
   bool transposed = false;
   Linear* layer = nullptr;  // set if the parameter is a linear layer's weight
+  int64_t block = -1;       // −1 outside the blocks
 };
 
 // A range of a layer's rows that the file stores as a separate module, such as the q_proj rows of `qkv`.
@@ -37,10 +38,10 @@ std::vector<StoredModule> modules_of(const StoredParameter& stored);
 // The parameter's whole FP32 value, with its layer's LoRA adapter merged in.
 Tensor merged_value(const StoredParameter& stored);
 
-// Drops what wrappers put before a name: "transformer.", "model.", "module." and "_orig_mod.".
+// Drops what wrappers put before a name, such as "transformer.", "language_model.model." and "_orig_mod.".
 std::string without_prefixes(std::string name);
-// Whether the tensor is an attention mask or a RoPE frequency table. Older versions of `transformers` saved
-// these, although they follow from the config.
-bool is_leftover_buffer(const std::string& name);
+// Whether the tensor is for images, or is an attention mask or a RoPE frequency table. Older versions of
+// `transformers` saved the last two, although they follow from the config.
+bool is_unused_tensor(const std::string& name);
 
 }  // namespace mantissa

@@ -1,25 +1,36 @@
 #pragma once
 
+#include <set>
+
 #include "models/hf/weight_files.h"
 
 namespace mantissa {
 
-// The stored tensors that no parameter has claimed yet, looked up by name without wrapper prefixes. Each
-// tensor can be claimed once.
+// Looks up stored tensors by their names without wrapper prefixes, and keeps track of those that nothing has
+// claimed.
 class Unclaimed {
  public:
-  explicit Unclaimed(const WeightFiles& files);
+  explicit Unclaimed(std::shared_ptr<const WeightFiles> files);
 
-  bool has(const std::string& name) const;
-  // Removes and returns the tensor, after checking its shape and type. An empty `type` accepts any floating
-  // dtype, and a scalar may have any number of axes.
+  const std::shared_ptr<const WeightFiles>& files() const { return files_; }
+
+  // Null if there is no such tensor, claimed or not.
+  const StoredTensor* find(const std::string& name) const;
+  bool has(const std::string& name) const { return find(name) != nullptr; }
+
+  // Returns the tensor, after checking its shape and type. An empty `type` accepts any floating dtype, and a
+  // scalar may have any number of axes.
   StoredTensor claim(const std::string& name, const Shape& shape, std::string_view type = {});
+  // Claims and reads a floating-point scalar, which must be a finite scale above zero.
+  float claim_scale(const std::string& name);
   void drop(const std::string& name);
+
   void require_none_left() const;
 
  private:
-  const WeightFiles& files_;
+  std::shared_ptr<const WeightFiles> files_;
   std::map<std::string, StoredTensor> tensors_;
+  std::set<std::string> left_;
 };
 
 }  // namespace mantissa

@@ -63,6 +63,13 @@ void Metadata::add(std::string_view key, const std::vector<int32_t>& numbers) {
   for (const int32_t number : numbers) put(bytes_, number);
 }
 
+void Metadata::add(std::string_view key, const std::vector<float>& numbers) {
+  start(key, kArray);
+  put(bytes_, kFloat32);
+  put<uint64_t>(bytes_, numbers.size());
+  for (const float number : numbers) put(bytes_, number);
+}
+
 int64_t write_container(const std::filesystem::path& path, const Metadata& metadata,
                         const std::vector<TensorEntry>& tensors) {
   std::string header = "GGUF";

@@ -19,6 +19,7 @@ class Metadata {
   void add(std::string_view key, std::string_view text);
   void add(std::string_view key, const std::vector<std::string>& texts);
   void add(std::string_view key, const std::vector<int32_t>& numbers);
+  void add(std::string_view key, const std::vector<float>& numbers);
 
   int64_t count() const { return count_; }
   const std::string& bytes() const { return bytes_; }

@@ -1,146 +1,120 @@
 #include "quant/gguf/model_keys.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/check.h"
-#include "core/json.h"
 #include "models/family.h"
-#include "tokenizer/tables.h"
-#include "tokenizer/text_format.h"
-#include "tokenizer/unicode.h"
+#include "models/rope_table.h"
 
 namespace mantissa::gguf {
 namespace {
 
-constexpr int32_t kNormal = 1, kControl = 3, kUserDefined = 4, kUnused = 5;
+using Kind = RopeScaling::Kind;
 
-// The pre-tokenizer pattern of Llama 3 and Qwen2, which differ only in how many digits form one word.
-std::string words_with_digits(std::string_view digits) {
-  return fmt::format(
-      R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
-      digits);
+// Adds keys under the architecture's name.
+struct Keys {
+  template <class Value>
+  void add(std::string_view key, Value value) const {
+    metadata.add(fmt::format("{}.{}", architecture, key), value);
+  }
+
+  Metadata& metadata;
+  std::string_view architecture;
+};
+
+void add_rope(const TransformerConfig& config, const Keys& keys) {
+  keys.add("rope.dimension_count", rotated_channels(config));
+  keys.add("rope.freq_base", static_cast<float>(config.rope_theta));
+  if (!config.rope_scaling || config.rope_scaling->kind == Kind::llama3) return;
+  const RopeScaling& scaling = *config.rope_scaling;
+  double gain = scaling.attention_factor;
+  if (scaling.kind != Kind::longrope) {
+    keys.add("rope.scaling.type", std::string_view(scaling.kind == Kind::yarn ? "yarn" : "linear"));
+    keys.add("rope.scaling.factor", static_cast<float>(scaling.factor));
+  }
+  if (scaling.kind == Kind::linear) return;
+  if (scaling.kind == Kind::yarn) {
+    require(scaling.low_frequency_factor == 1 && scaling.high_frequency_factor == 32 && scaling.truncates,
+            "llama.cpp's YaRN has only the usual beta_fast, beta_slow and truncate");
+    gain /= 1 + 0.1 * std::log(scaling.factor);  // which llama.cpp applies by itself
+    require(!family_of(config.arch).has_sliding_rope,
+            "llama.cpp would apply some of YaRN to the sliding layers too");
+  }
+  keys.add("rope.scaling.original_context_length", scaling.original_context);
+  keys.add("rope.scaling.attn_factor", static_cast<float>(gain));
 }
 
-// llama.cpp hard-codes each pre-tokenizer, so the file stores only the pre-tokenizer's name.
-std::string_view splitter_name(const Tokenizer::Tables& tables) {
-  using Expressions = std::vector<std::string>;
-  Expressions own;
-  for (const WordSplitter& splitter : tables.splitters) {
-    require(!splitter.adds_space, "the tokenizer has add_prefix_space, which llama.cpp's BPE lacks");
-    if (splitter.pattern) own.push_back(splitter.expression);
-  }
-  if (own == Expressions{kGpt2Words}) return "gpt-2";
-  if (own == Expressions{R"(\p{N})", kGpt2Words}) return "smollm";
-  if (own == Expressions{words_with_digits(R"(\p{N})")}) return "qwen2";
-  require(own == Expressions{words_with_digits(R"(\p{N}{1,3})")},
-          "the tokenizer does not cut words as GPT-2's, SmolLM's, Llama 3's or Qwen2's does, so llama.cpp "
-          "would give other tokens");
-  return "llama-bpe";
+// llama.cpp takes the layers' pattern as a period, in which the last layer is the global one.
+void add_window(const TransformerConfig& config, const Keys& keys) {
+  int64_t period = 1;
+  while (period <= config.layers && layer_spec(config, period - 1).sliding_rope) ++period;
+  for (int64_t layer = 0; layer < config.layers; ++layer)
+    require(layer_spec(config, layer).sliding_rope == ((layer + 1) % period != 0),
+            "llama.cpp needs layer_types that repeat, with one global layer after the sliding ones");
+  keys.add("attention.sliding_window", config.sliding_window > 0 ? config.sliding_window : config.context);
+  keys.add("attention.sliding_window_pattern", period);
+  keys.add("rope.freq_base_swa", static_cast<float>(config.sliding_rope_theta));
 }
 
-std::vector<std::string> differences(const Tokenizer::Tables& tables) {
-  std::vector<std::string> notes;
-  if (!tables.normal_forms.empty())
-    notes.emplace_back(
-        "llama.cpp does not normalise Unicode, so give it text in the tokenizer's normal form");
-  const auto looks_around = [](const auto& entry) {
-    return entry.second.single_word || entry.second.strips_left || entry.second.strips_right;
-  };
-  if (std::ranges::any_of(tables.in_raw_text.all(), looks_around) ||
-      std::ranges::any_of(tables.in_normalized_text.all(), looks_around))
-    notes.emplace_back("llama.cpp ignores the added tokens' lstrip, rstrip and single_word");
-  if (tables.whole_words.empty() == (splitter_name(tables) == "llama-bpe"))
-    notes.emplace_back(
-        "llama.cpp takes the opposite of the tokenizer's ignore_merges, so some words get other tokens");
-  return notes;
+// The length up to which attention without a window gives the model's results.
+int64_t context_without_window(const TransformerConfig& config) {
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    if (layer_spec(config, layer).attention.window > 0)
+      return std::min(config.sliding_window, config.context);
+  }
+  return config.context;
 }
 
-void add_chat_templates(const FolderExtras& extras, Metadata& metadata) {
-  std::vector<std::string> names;
-  for (const auto& [name, text] : chat_templates_in(extras.files)) {
-    metadata.add(name == "default" ? "tokenizer.chat_template" : "tokenizer.chat_template." + name, text);
-    if (name != "default") names.push_back(name);
-  }
-  if (!names.empty()) metadata.add("tokenizer.chat_templates", names);
-}
-
-void add_vocabulary(const Tokenizer& tokenizer, int64_t size, Metadata& metadata) {
-  std::vector<std::string> spellings(size), merges;
-  std::vector<int32_t> kinds(size, kNormal);
-  for (int32_t id = 0; id < size; ++id) {
-    const std::string text = tokenizer.decode({&id, 1});
-    spellings[id] = text.empty() ? fmt::format("[PAD{}]", id) : spelling_of_bytes(text);
-    if (text.empty()) kinds[id] = kUnused;
-  }
-  if (const Tokenizer::Tables* tables = tokenizer.tables()) {
-    for (const auto& [left, right] : tables->merges.pairs)
-      merges.push_back(fmt::format("{} {}", spellings[left], spellings[right]));
-    for (const AddedTokens* added : {&tables->in_raw_text, &tables->in_normalized_text}) {
-      for (const auto& [text, token] : added->all()) {
-        spellings[token.id] = text;
-        kinds[token.id] = token.special ? kControl : kUserDefined;
-      }
-    }
-  }
-  metadata.add("tokenizer.ggml.tokens", spellings);
-  metadata.add("tokenizer.ggml.token_type", kinds);
-  metadata.add("tokenizer.ggml.merges", merges);
+TensorEntry divisors(const char* name, TransformerConfig config, RopeVariant variant) {
+  const std::vector<double> scaled = rope_frequencies(config, variant);
+  config.rope_scaling = {};
+  std::vector<float> values(scaled.size());
+  std::ranges::transform(rope_frequencies(config), scaled, values.begin(),
+                         [](double plain, double own) { return static_cast<float>(plain / own); });
+  return {name, {std::ssize(values)}, Type::f32, [values] {
+            return std::string(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
+          }};
 }
 
 }  // namespace
 
-void add_architecture(const TransformerConfig& config, Metadata& metadata) {
-  const std::string_view arch = name_of(config.arch);
+std::vector<std::string> add_architecture(const TransformerConfig& config, Metadata& metadata) {
+  const GgufFamily& family = family_of(config.arch).gguf;
+  if (family.require_fits != nullptr) family.require_fits(config);
+  const Keys keys{metadata, family.architecture};
   const Heads heads = config.attention_heads();
-  family_of(config.arch).require_gguf_fits(config);
-  const auto add = [&](std::string_view key, auto value) {
-    metadata.add(fmt::format("{}.{}", arch, key), value);
-  };
-  metadata.add("general.architecture", arch);
-  add("block_count", config.layers);
-  add("context_length", config.context);
-  add("embedding_length", config.width);
-  add("feed_forward_length", config.mlp_units());
-  add("attention.head_count", heads.queries);
-  if (layer_spec(config, 0).norm.kind == NormOptions::Kind::layer)
-    return add("attention.layer_norm_epsilon", config.norm_epsilon);
-  add("attention.head_count_kv", heads.keys);
-  add("attention.layer_norm_rms_epsilon", config.norm_epsilon);
-  for (const char* key : {"attention.key_length", "attention.value_length", "rope.dimension_count"})
-    add(key, heads.size);
-  add("rope.freq_base", static_cast<float>(config.rope_theta));
-  add("vocab_size", config.vocab);
+  const int64_t context = family.slides ? config.context : context_without_window(config);
+  metadata.add("general.architecture", family.architecture);
+  keys.add("block_count", config.layers);
+  keys.add("context_length", context);
+  keys.add("embedding_length", config.width);
+  keys.add("feed_forward_length", config.mlp_units());
+  keys.add("attention.head_count", heads.queries);
+  if (layer_spec(config, 0).norm.kind == NormOptions::Kind::layer) {
+    keys.add("attention.layer_norm_epsilon", config.norm_epsilon);
+    return {};
+  }
+  keys.add("attention.head_count_kv", heads.keys);
+  keys.add("attention.layer_norm_rms_epsilon", config.norm_epsilon);
+  for (const char* key : {"attention.key_length", "attention.value_length"}) keys.add(key, heads.size);
+  add_rope(config, keys);
+  keys.add("vocab_size", config.vocab);
+  if (family.slides) add_window(config, keys);
+  if (config.logit_cap > 0) keys.add("final_logit_softcapping", config.logit_cap);
+  if (context == config.context) return {};
+  return {
+      fmt::format("llama.cpp's {} has no sliding window, so the file's context is the window's {} tokens, up "
+                  "to which the results agree",
+                  family.architecture, context)};
 }
 
-std::vector<std::string> add_tokenizer(const ModelFolder& folder, Metadata& metadata) {
-  const Tokenizer tokenizer = folder.tokenizer();
-  const int64_t vocab = folder.config().vocab;
-  if (!folder.has_tokenizer()) {
-    require(vocab == tokenizer.size(),
-            "the model has a vocabulary of {} but no tokenizer.json, which a GGUF file needs; copy that into "
-            "its folder",
-            vocab);
-  }
-  require(tokenizer.size() <= vocab, "the tokenizer has {} tokens, but the model only {}", tokenizer.size(),
-          vocab);
-  metadata.add("tokenizer.ggml.model", "gpt2");
-  metadata.add("tokenizer.ggml.pre", folder.has_tokenizer() ? splitter_name(*tokenizer.tables()) : "gpt-2");
-  add_vocabulary(tokenizer, vocab, metadata);
-
-  const std::vector<int32_t> prefix = tokenizer.prompt_prefix();
-  require(prefix.size() <= 1, "the tokenizer puts {} tokens before a prompt, and llama.cpp can put only one",
-          prefix.size());
-  metadata.add_flag("tokenizer.ggml.add_bos_token", !prefix.empty());
-  // llama.cpp needs both a start and an end token, so token 0 is the default. Where tokens are bytes, that is
-  // the zero byte, which text never contains.
-  const std::vector<int32_t> ends = folder.has_tokenizer() ? folder.end_tokens() : std::vector<int32_t>();
-  const int64_t end = ends.empty() ? 0 : ends[0];
-  metadata.add("tokenizer.ggml.bos_token_id",
-               int64_t{prefix.empty() ? folder.start_token().value_or(end) : prefix[0]});
-  metadata.add("tokenizer.ggml.eos_token_id", end);
-  if (ends.size() > 1) metadata.add("tokenizer.ggml.eot_token_id", int64_t{ends.back()});
-  add_chat_templates(folder.extras(), metadata);
-  return folder.has_tokenizer() ? differences(*tokenizer.tables()) : std::vector<std::string>();
+std::vector<TensorEntry> rope_tensors(const TransformerConfig& config) {
+  const Kind kind = config.rope_scaling ? config.rope_scaling->kind : Kind::linear;
+  if (kind == Kind::llama3) return {divisors("rope_freqs.weight", config, RopeVariant::usual)};
+  if (kind != Kind::longrope) return {};
+  return {divisors("rope_factors_long.weight", config, RopeVariant::extended),
+          divisors("rope_factors_short.weight", config, RopeVariant::usual)};
 }
 
 }  // namespace mantissa::gguf

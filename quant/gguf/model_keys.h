@@ -1,13 +1,15 @@
 #pragma once
 
-#include "models/model_folder.h"
+#include "models/transformer_config.h"
 #include "quant/gguf/container.h"
 
 namespace mantissa::gguf {
 
-// Both functions throw for a model or tokenizer that llama.cpp would not run as Mantissa does.
-void add_architecture(const TransformerConfig& config, Metadata& metadata);
-// Returns notes on the cases in which llama.cpp will tokenise differently.
-std::vector<std::string> add_tokenizer(const ModelFolder& folder, Metadata& metadata);
+// Throws for a model that llama.cpp would not run as Mantissa does, and returns notes on what it changes.
+std::vector<std::string> add_architecture(const TransformerConfig& config, Metadata& metadata);
+
+// The tensors in which llama.cpp takes a divisor for each of RoPE's frequencies, if the model's scaling needs
+// any.
+std::vector<TensorEntry> rope_tensors(const TransformerConfig& config);
 
 }  // namespace mantissa::gguf

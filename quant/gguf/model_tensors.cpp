@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "autograd/ops.h"
 #include "core/check.h"
 #include "core/named_table.h"
 #include "models/family.h"
@@ -48,7 +49,15 @@ std::string ModelTensor::name() const {
                      is_bias ? "bias" : "weight");
 }
 
+Tensor ModelTensor::value() const {
+  const Tensor own = parameter->value().to(Device::cpu);
+  return offset == 0 && factor == 1 ? own : ((Var(own) + offset) * factor).value();
+}
+
 std::vector<ModelTensor> tensors_of(LanguageModel& model) {
+  const TransformerConfig& config = model.config();
+  const GgufFamily& family = family_of(config.arch).gguf;
+  const LayerSpec spec = layer_spec(config, 0);
   std::vector<NamedParameter> parameters = named_parameters(model);
   std::ranges::stable_sort(parameters, {},
                            [](const NamedParameter& named) { return std::pair(named.block, named.names); });
@@ -58,9 +67,14 @@ std::vector<ModelTensor> tensors_of(LanguageModel& model) {
     for (size_t part = 0; const int64_t count : named.rows_of_parts(named.names->gguf.size())) {
       const std::string role(named.names->gguf[part++]);
       std::vector<int32_t> rows = run_of(std::exchange(first, first + count), count);
-      if (family_of(model.config().arch).gguf_interleaves_rope && (role == "attn_q" || role == "attn_k"))
-        rows = interleaved(rows, model.config().attention_heads().size);
-      tensors.push_back({role, named.block, named.is_bias, named.parameter, std::move(rows)});
+      if (family.interleaves_rope && (role == "attn_q" || role == "attn_k"))
+        rows = interleaved(rows, config.attention_heads().size);
+      ModelTensor& tensor = tensors.emplace_back(
+          ModelTensor{role, named.block, named.is_bias, named.parameter, std::move(rows)});
+      if (spec.norm.zero_centered_gain && role.ends_with("_norm")) tensor.offset = 1;
+      // The queries' gains make up for a scale of the scores that llama.cpp cannot be told.
+      if (role == "attn_q_norm" && family.score_scale != nullptr)
+        tensor.factor = spec.attention.scale.value_or(1) / static_cast<float>(family.score_scale(config));
     }
   }
   return tensors;

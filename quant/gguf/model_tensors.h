@@ -16,7 +16,12 @@ struct ModelTensor {
   Parameter* parameter;
   std::vector<int32_t> rows;
 
+  // llama.cpp's value is (ours + offset) × factor.
+  float offset = 0, factor = 1;
+
   std::string name() const;
+  // The whole parameter on the CPU, as llama.cpp needs it.
+  Tensor value() const;
   Shape shape() const { return parameter->shape().with(0, std::ssize(rows)); }
 };
 

@@ -86,6 +86,7 @@ float pointwise(cudnnPointwiseMode_t mode, float x, float b, float condition) {
     case CUDNN_POINTWISE_EXP: return std::exp(x);
     case CUDNN_POINTWISE_LOG: return std::log(x);
     case CUDNN_POINTWISE_CMP_GE: return x >= b ? 1 : 0;
+    case CUDNN_POINTWISE_CMP_GT: return x > b ? 1 : 0;
     case CUDNN_POINTWISE_BINARY_SELECT: return condition != 0 ? x : b;
     default: die("this pointwise mode of cuDNN is not emulated");
   }

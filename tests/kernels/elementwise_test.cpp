@@ -100,8 +100,8 @@ TEST_P(Elementwise, SwigluGatesTheSecondHalfByTheFirst) {
     slopes[gate] = slope(silu, given[gate]) * given[gate + 21] * upstream[i];
     slopes[gate + 21] = silu(given[gate]) * upstream[i];
   }
-  EXPECT_TRUE(close(kernels::swiglu(x), values, 1e-6));
-  EXPECT_TRUE(close(kernels::swiglu_backward(x, gradient), slopes, 1e-6));
+  EXPECT_TRUE(close(kernels::glu(kernels::Unary::silu, x), values, 1e-6));
+  EXPECT_TRUE(close(kernels::glu_backward(kernels::Unary::silu, x, gradient), slopes, 1e-6));
 }
 
 TEST_P(Elementwise, SumsRunAlongAnyAxis) {

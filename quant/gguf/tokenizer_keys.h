@@ -1,0 +1,12 @@
+#pragma once
+
+#include "models/model_folder.h"
+#include "quant/gguf/container.h"
+
+namespace mantissa::gguf {
+
+// Adds the vocabulary, the start and end tokens and the chat templates. Throws for a tokenizer that llama.cpp
+// lacks, and returns notes on the cases in which it will tokenise differently.
+std::vector<std::string> add_tokenizer(const ModelFolder& folder, Metadata& metadata);
+
+}  // namespace mantissa::gguf

@@ -1,0 +1,51 @@
+#include "workflows/teacher.h"
+
+#include "autograd/node.h"
+#include "core/check.h"
+#include "core/json.h"
+#include "data/packing.h"
+#include "workflows/inputs.h"
+
+namespace mantissa {
+
+void require_teacher_fits(std::string_view setting, const ModelFolder& teacher, int64_t vocab,
+                          int64_t context) {
+  require(teacher.config().vocab == vocab,
+          "{} {} has a vocabulary of {}, but the model has {}; both need the same tokens, which `tokenizer` "
+          "gives a new model",
+          with_settings(setting), teacher.path(), teacher.config().vocab, vocab);
+  require(teacher.config().context >= context, "{} {} has a context of only {}; lower `context` to that",
+          with_settings(setting), teacher.path(), teacher.config().context);
+}
+
+void require_same_tokens(std::string_view setting, const ModelFolder& teacher, const ModelFolder& student) {
+  if (!teacher.has_tokenizer() || !student.has_tokenizer() ||
+      teacher.extras().files == student.extras().files)
+    return;
+  const Tokenizer theirs = teacher.tokenizer(), ours = student.tokenizer();
+  // Related models give different names to the tokens that they keep in reserve.
+  const auto is_spare = [](const std::string& text) {
+    return text.empty() || text.starts_with("<|reserved") || text.starts_with("<unused");
+  };
+  for (int32_t id = 0; id < student.config().vocab; ++id) {
+    const std::string their_text = theirs.decode_continuation({&id, 1}),
+                      our_text = ours.decode_continuation({&id, 1});
+    if (their_text == our_text || is_spare(their_text) || is_spare(our_text)) continue;
+    fail("{} {} has another vocabulary: its token {} is {:.60}, but the model's is {:.60}",
+         with_settings(setting), teacher.path(), id, to_text(their_text), to_text(our_text));
+  }
+}
+
+Teacher::Teacher(const ModelFolder& folder, Device device, DType dtype)
+    : model_(load_frozen(folder)), dtype_(dtype) {
+  model_->initialize(1, device, dtype);
+}
+
+Logits Teacher::operator()(const Batch& batch) const {
+  const NoTape not_training;
+  const ContextScope no_recipe({});
+  const Autocast own_dtype(dtype_);
+  return (*model_)(batch.inputs, sequences_of(batch));
+}
+
+}  // namespace mantissa

@@ -1,0 +1,28 @@
+#pragma once
+// A frozen model that another is trained towards, or judged against.
+
+#include "data/batch.h"
+#include "models/model_folder.h"
+
+namespace mantissa {
+
+// Throws unless the teacher has the student's number of tokens, and takes its context. `setting` names it in
+// messages.
+void require_teacher_fits(std::string_view setting, const ModelFolder& teacher, int64_t vocab,
+                          int64_t context);
+// Throws if both have tokenizers, and an id means different things to them.
+void require_same_tokens(std::string_view setting, const ModelFolder& teacher, const ModelFolder& student);
+
+class Teacher {
+ public:
+  // It computes in `dtype`, whatever recipe the student has.
+  Teacher(const ModelFolder& folder, Device device, DType dtype);
+
+  Logits operator()(const Batch& batch) const;
+
+ private:
+  std::unique_ptr<LanguageModel> model_;
+  DType dtype_;
+};
+
+}  // namespace mantissa
