@@ -63,7 +63,7 @@ void CalibrationFlags::note_idle(Status& status) const {
 }
 
 CalibrationFlags::Windows CalibrationFlags::open(const ModelFolder& folder, Device device, Status& status,
-                                                 bool calibrates) const {
+                                                 int64_t streams) const {
   const TransformerConfig& model = folder.config();
   const int64_t asked = context.value_or(std::min(model.context, kDefaultContext));
   require_context_fits(asked, model);
@@ -74,9 +74,9 @@ CalibrationFlags::Windows CalibrationFlags::open(const ModelFolder& folder, Devi
   opener.note_idle_settings();
   const int64_t total = std::min(corpus.size(), tokens.value_or(kDefaultTokens));
   const int64_t length = std::min(asked, total), windows = total / length, stride = corpus.size() / windows;
-  if (!calibrates) return {{}, trial_windows(corpus, asked, stride, device)};
-  require_memory(device, 4 * static_cast<double>(total) * static_cast<double>(model.width), 1, "calibration",
-                 "take fewer --calibration-tokens");
+  if (streams == 0) return {{}, trial_windows(corpus, asked, stride, device)};
+  require_memory(device, 4 * static_cast<double>(streams * total) * static_cast<double>(model.width), 1,
+                 "calibration", "take fewer --calibration-tokens");
   status.say(fmt::format("calibrate  {} of {}", counted(windows, "window"), counted(length, "token")));
   return {windows_of(corpus, windows, length, 0, stride, false, device),
           trial_windows(corpus, asked, stride, device)};

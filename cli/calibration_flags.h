@@ -21,7 +21,9 @@ struct CalibrationFlags {
     // enough.
     Batches trial;
   };
-  Windows open(const ModelFolder& folder, Device device, Status& status, bool calibrates = true) const;
+  // Calibration will hold `streams` copies of the residual stream. With 0, there are only the trial's
+  // windows.
+  Windows open(const ModelFolder& folder, Device device, Status& status, int64_t streams = 1) const;
 };
 
 }  // namespace mantissa::cli

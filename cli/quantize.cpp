@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "core/json.h"
 #include "core/text.h"
+#include "quant/layer_compression.h"
 #include "quant/other_engines.h"
 #include "workflows/divergence.h"
 
@@ -47,14 +48,15 @@ CompressOptions options_of(const Arguments& arguments, const ModelFolder& folder
 
 void note_idle_flags(const Arguments& arguments, const CompressOptions& options, Status& status) {
   const CompressMethod method = options.method;
-  const bool compensates = method == CompressMethod::gptq || method == CompressMethod::atom;
+
   const LayerFormat& format = options.formats.begin()->second;
   const FormatFlags& flags = arguments.formats;
   const auto with_method = [&](bool applies, std::string_view flag) {
     status.note_idle(applies, flag, fmt::format("--method {} does not use it", arguments.method));
   };
-  with_method(arguments.damping && !compensates && options.pruning != Pruning::sparsegpt, "--damping");
-  with_method(arguments.in_order && !compensates, "--no-activation-order");
+  with_method(arguments.damping && !compensates(method) && options.pruning != Pruning::sparsegpt,
+              "--damping");
+  with_method(arguments.in_order && !compensates(method), "--no-activation-order");
   with_method(arguments.smoothing && method != CompressMethod::smoothquant, "--smoothing");
   with_method(arguments.outliers && method != CompressMethod::atom, "--outliers");
   if (arguments.calibration.paths().empty()) arguments.calibration.note_idle(status);
@@ -152,8 +154,9 @@ void quantize(const Arguments& arguments, const World& world) {
   const DType dtype = dtype_to_save(arguments.dtype, folder);
   note_idle_flags(arguments, options, status);
   CalibrationFlags::Windows windows{};
+  const int64_t streams = options.method == CompressMethod::yaqa ? folder.config().layers + 2 : 1;
   if (!arguments.calibration.paths().empty())
-    windows = arguments.calibration.open(folder, device, status, options.needs_calibration());
+    windows = arguments.calibration.open(folder, device, status, options.needs_calibration() ? streams : 0);
   options.calibration = windows.calibration;
 
   const LayerFormat& first = options.formats.begin()->second;
@@ -185,13 +188,14 @@ Command quantize_command() {
   std::vector flags{
       flag("--model", "DIR", "a Hugging Face model folder or a checkpoint", arguments->model),
       flag("--out", "DIR", "a new folder", arguments->out),
-      flag("--method", "NAME", "rtn, or with --data gptq, awq, smoothquant or atom (default: rtn)",
+      flag("--method", "NAME", "rtn, or with --data gptq, yaqa, awq, smoothquant or atom (default: rtn)",
            arguments->method),
       flag("--sparse", "SCORE", "prune to 2:4 by magnitude, or with --data by wanda or sparsegpt",
            arguments->sparse),
       flag("--dtype", "NAME", "fp32, bf16 or fp16, for the matrices that are not packed (default: as stored)",
            arguments->dtype),
-      flag("--damping", "X", "gptq's and sparsegpt's, as a share of the inputs' mean square (default: 0.01)",
+      flag("--damping", "X",
+           "for gptq, yaqa and sparsegpt, as a share of the inputs' mean square (default: 0.01)",
            arguments->damping),
       flag("--no-activation-order", "gptq takes the channels as they come, not the busiest first",
            arguments->in_order),

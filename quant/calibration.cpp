@@ -29,6 +29,15 @@ class InputObserver final : public LinearObserver {
 
 }  // namespace
 
+InputStatistics finite_statistics(InputSums& sums, const Linear& layer) {
+  InputStatistics statistics = sums.finish();
+  require(std::ranges::all_of(statistics.mean_square, [](float square) { return std::isfinite(square); }),
+          "the inputs of {} are not finite, or overflow when squared, so the model cannot be calibrated; "
+          "check it with `mantissa eval`",
+          layer.name());
+  return statistics;
+}
+
 Calibration::Calibration(LanguageModel& model, const Batches& batches, Device device) {
   const NoTape not_training;
   for (Module* embedding : model.embeddings()) embedding->initialize(1, device);
@@ -60,12 +69,7 @@ std::vector<InputStatistics> Calibration::measure(DecoderLayer& block, bool with
   }
   std::vector<InputStatistics> statistics(projections.size());
   std::ranges::transform(projections, statistics.begin(), [&](const Projection& projection) {
-    InputStatistics inputs = observer.sums.at(&projection.layer->weight).finish();
-    require(std::ranges::all_of(inputs.mean_square, [](float square) { return std::isfinite(square); }),
-            "the inputs of {} are not finite, or overflow when squared, so the model cannot be calibrated; "
-            "check it with `mantissa eval`",
-            projection.layer->name());
-    return inputs;
+    return finite_statistics(observer.sums.at(&projection.layer->weight), *projection.layer);
   });
   return statistics;
 }

@@ -9,6 +9,9 @@
 
 namespace mantissa {
 
+// Finishes the sums for `layer`. Throws if they are not finite.
+InputStatistics finite_statistics(InputSums& sums, const Linear& layer);
+
 // Runs calibration text through a transformer one block at a time, in FP32. It holds the residual stream for
 // all of the text, and keeps nothing from earlier blocks.
 class Calibration {
@@ -24,6 +27,7 @@ class Calibration {
 
   // The residual stream of one of the batches, before the next block.
   const Tensor& stream(int64_t batch) const { return parts_[batch].stream; }
+  const Tensor& cos_sin(int64_t batch) const { return parts_[batch].cos_sin; }
 
   // Why this text is useless for calibration, or empty if it is usable.
   const std::string& defect() const { return defect_; }

@@ -51,7 +51,7 @@ std::optional<Compensation> Compensation::prepare(const InputStatistics& inputs,
   }
 }
 
-Tensor Compensation::sweep(const Tensor& weights, FunctionRef<void(const Turn&)> decide) const {
+Tensor Compensation::sweep_panels(const Tensor& weights, PanelStep fix) const {
   const Device device = weights.device();
   const int64_t rows = weights.rows();
   const Tensor indices = indices_on(device, order_);
@@ -65,14 +65,64 @@ Tensor Compensation::sweep(const Tensor& weights, FunctionRef<void(const Turn&)>
             ? Tensor::zeros({panel.width, rows})
             : product(panel.above, errors.slice(0, panel.first), {.transpose_a = true}).to(Device::cpu);
     const Tensor values = own.to(Device::cpu).clone();
-    cpu::parallel_for(ceil_div(rows, kRows),
-                      [&](int64_t task) { sweep_rows(panel, values, pulls, task * kRows, decide); });
+    fix(panel, values, pulls);
     stored.slice(panel.first, panel.width).copy_from(values);
     errors.slice(panel.first, panel.width).copy_from(difference(own, stored.slice(panel.first, panel.width)));
   }
+  return stored;
+}
+
+Tensor Compensation::sweep(const Tensor& weights, FunctionRef<void(const Turn&)> decide) const {
+  const Tensor stored =
+      sweep_panels(weights, [&](const UpperFactor::Panel& panel, const Tensor& values, const Tensor& pulls) {
+        cpu::parallel_for(ceil_div(weights.rows(), kRows),
+                          [&](int64_t task) { sweep_rows(panel, values, pulls, task * kRows, decide); });
+      });
   std::vector<int32_t> turn_of(order_.size());
   for (int32_t turn = 0; const int32_t channel : order_) turn_of[channel] = turn++;
-  return kernels::transpose(kernels::embed(stored, indices_on(device, turn_of)), 0, 1);
+  return kernels::transpose(kernels::embed(stored, indices_on(weights.device(), turn_of)), 0, 1);
+}
+
+// A column adds zᵀ·G·z to the error, where G is the outputs' Gram matrix, and z is what rounding takes from
+// the column's compensated weights. So each column is itself a problem of GPTQ's kind, along its rows.
+void Compensation::sweep_both_axes(const Tensor& weights, const Compensation& outputs,
+                                   Decision decide) const {
+  const Device device = weights.device();
+  const int64_t rows = weights.rows();
+  const Tensor ordered = kernels::embed(weights, indices_on(device, outputs.order_));
+  sweep_panels(ordered, [&](const UpperFactor::Panel& panel, const Tensor& values, const Tensor& pulls) {
+    const Tensor remainders = Tensor::empty({rows, panel.width}, DType::fp32, device);
+    for (const UpperFactor::Panel& band : outputs.factor_.panels) {
+      const Tensor band_pulls =
+          band.first == 0
+              ? Tensor::zeros({panel.width, band.width})
+              : product(remainders.slice(0, band.first), band.above, {.transpose_a = true}).to(Device::cpu);
+      const Tensor own_remainders = Tensor::empty({band.width, panel.width}, DType::fp32);
+      std::vector<float> errors(band.width);
+      for (int64_t column = 0; column < panel.width; ++column) {
+        const float* r = &panel.diagonal[column * panel.width];
+        float* value = values.data<float>() + column * rows + band.first;
+        float* pull = pulls.data<float>() + column * rows + band.first;
+        float* band_pull = band_pulls.data<float>() + column * band.width;
+        for (int64_t row = 0; row < band.width; ++row) {
+          const float* s = &band.diagonal[row * band.width];
+          const float compensated = value[row] + pull[row] / r[column];
+          const float stored = decide(outputs.order_[band.first + row], order_[panel.first + column],
+                                      value[row], compensated + band_pull[row] / s[row]);
+          const float remainder = compensated - stored;
+          for (int64_t later = row + 1; later < band.width; ++later) band_pull[later] += remainder * s[later];
+          own_remainders.data<float>()[row * panel.width + column] = remainder;
+          errors[row] = std::exchange(value[row], stored) - stored;
+        }
+        for (int64_t later = column + 1; later < panel.width; ++later) {
+          const float share = r[later];
+          pull += rows;
+          for (int64_t row = 0; row < band.width; ++row) pull[row] += errors[row] * share;
+        }
+      }
+      remainders.slice(band.first, band.width).copy_from(own_remainders);
+    }
+  });
 }
 
 void Compensation::sweep_rows(const UpperFactor::Panel& panel, const Tensor& weights, const Tensor& pulls,

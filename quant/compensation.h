@@ -47,7 +47,18 @@ class Compensation {
   // Runs the sweep, and returns the stored weights. Several threads call `decide` at once, on different rows.
   Tensor sweep(const Tensor& weights, FunctionRef<void(const Turn&)> decide) const;
 
+  // YAQA's sweep, which also lets later rows cancel the error of earlier ones, as far as the correlations in
+  // `outputs` allow. `decide` gets a weight's row, its channel, its original and its compensated value, and
+  // returns the value to store.
+  using Decision = FunctionRef<float(int64_t, int64_t, float, float)>;
+  void sweep_both_axes(const Tensor& weights, const Compensation& outputs, Decision decide) const;
+
  private:
+  // `fix` gets a panel's weights and the pulls from earlier panels, both [the panel's width, rows] on the
+  // CPU, and replaces the weights with the values to store. Returns those values as [channels in order,
+  // rows].
+  using PanelStep = FunctionRef<void(const UpperFactor::Panel&, const Tensor&, const Tensor&)>;
+  Tensor sweep_panels(const Tensor& weights, PanelStep fix) const;
   void sweep_rows(const UpperFactor::Panel& panel, const Tensor& weights, const Tensor& pulls,
                   int64_t first_row, FunctionRef<void(const Turn&)> decide) const;
 

@@ -7,6 +7,7 @@
 #include "core/named_table.h"
 #include "kernels/cpu/team.h"
 #include "quant/calibration.h"
+#include "quant/fisher.h"
 #include "quant/layer_compression.h"
 
 namespace mantissa {
@@ -16,7 +17,8 @@ constexpr auto kMethods = std::to_array<Named<CompressMethod>>({{"rtn", Compress
                                                                 {"gptq", CompressMethod::gptq},
                                                                 {"awq", CompressMethod::awq},
                                                                 {"smoothquant", CompressMethod::smoothquant},
-                                                                {"atom", CompressMethod::atom}});
+                                                                {"atom", CompressMethod::atom},
+                                                                {"yaqa", CompressMethod::yaqa}});
 constexpr auto kPrunings = std::to_array<Named<Pruning>>({{"none", Pruning::none},
                                                           {"magnitude", Pruning::magnitude},
                                                           {"wanda", Pruning::wanda},
@@ -77,40 +79,73 @@ void require_compressible(LanguageModel& model, const LayerFormats& formats) {
   require(found == formats.size(), "some of the formats are for layers that the model does not have");
 }
 
-std::vector<LayerReport> compress_blocks(LanguageModel& model, const CompressOptions& options) {
+// `statistics` and `defect` are as for `LayerCompression`, with an entry for each projection.
+std::vector<LayerReport> compress_block(DecoderLayer& block, const CompressOptions& options,
+                                        std::vector<LayerStatistics> statistics, const std::string& defect,
+                                        const Progress& progress) {
+  const std::vector<Projection> projections = block.projections();
+  std::vector<LayerReport> reports;
+  // Go from the last layer to the first, because smoothing a layer changes the one before it.
+  for (size_t index = projections.size(); index-- > 0;) {
+    const Projection& projection = projections[index];
+    if (!options.formats.contains(projection.layer->name())) continue;
+    LayerCompression compression(*projection.layer, options, std::exchange(statistics[index], {}), defect);
+    // AWQ does not clip the query and key rows. Their errors pass through the softmax, so the size of such
+    // an error says little about its effect.
+    reports.insert(reports.begin(), compression.run(InputSource(projection), projection.score_rows));
+    progress(1 - static_cast<double>(index) / static_cast<double>(projections.size()));
+  }
+  block.initialize(1, options.device);
+  return reports;
+}
+
+// Reports the progress of a step that starts at `first` and takes `length`, both as shares of the whole.
+Progress part_of(const Progress& whole, double first, double length) {
+  return [=](double share) {
+    if (whole) whole(first + share * length);
+  };
+}
+
+std::vector<LayerReport> compress_forwards(LanguageModel& model, const CompressOptions& options) {
   std::optional<Calibration> calibration;
   if (options.needs_calibration()) calibration.emplace(model, options.calibration, options.device);
   const std::vector<DecoderLayer*> blocks = model.layers();
+  const double each = 1 / static_cast<double>(blocks.size());
   std::vector<LayerReport> reports;
   for (double done = 0; DecoderLayer * block : blocks) {
-    const auto progress = [&](double share) {
-      if (options.progress) options.progress((done + share) / static_cast<double>(blocks.size()));
-    };
+    const Progress progress = part_of(options.progress, done++ * each, each);
     block->initialize(1, options.device);
-    const std::vector<Projection> projections = block->projections();
-    std::vector<std::optional<InputStatistics>> inputs(projections.size());
-    if (calibration)
-      std::ranges::move(calibration->measure(*block, true, [&](double share) { progress(share / 2); }),
-                        inputs.begin());
-
-    // Go from the last layer to the first, because smoothing a layer changes the one before it.
-    const auto first_report = std::ssize(reports);
-    for (size_t index = projections.size(); index-- > 0;) {
-      const Projection& projection = projections[index];
-      if (!options.formats.contains(projection.layer->name())) continue;
-      LayerCompression compression(*projection.layer, options, std::exchange(inputs[index], {}),
-                                   calibration ? calibration->defect() : "");
-      // AWQ does not clip the query and key rows. Their errors pass through the softmax, so the size of such
-      // an error says little about its effect.
-      reports.insert(reports.begin() + first_report,
-                     compression.run(InputSource(projection), projection.score_rows));
-      progress(0.9 - 0.4 * static_cast<double>(index) / static_cast<double>(projections.size()));
+    std::vector<LayerStatistics> statistics(block->projections().size());
+    if (calibration) {
+      for (size_t index = 0;
+           InputStatistics & inputs : calibration->measure(*block, true, part_of(progress, 0, 0.5)))
+        statistics[index++].inputs = std::move(inputs);
     }
-    block->initialize(1, options.device);
+    std::ranges::move(compress_block(*block, options, std::move(statistics),
+                                     calibration ? calibration->defect() : "", part_of(progress, 0.5, 0.4)),
+                      std::back_inserter(reports));
     if (calibration && block != blocks.back()) calibration->pass_through(*block);
-    ++done;
   }
   model.initialize(1, options.device);
+  return reports;
+}
+
+std::vector<LayerReport> compress_backwards(LanguageModel& model, const CompressOptions& options) {
+  constexpr double kForwardShare = 0.3;
+  FisherCalibration calibration(model, options.calibration, options.device,
+                                part_of(options.progress, 0, kForwardShare));
+  const std::vector<DecoderLayer*> blocks = model.layers();
+  const double each = (1 - kForwardShare) / static_cast<double>(blocks.size());
+  std::vector<LayerReport> reports;
+  for (size_t done = 0; done < blocks.size(); ++done) {
+    DecoderLayer& block = *blocks[blocks.size() - 1 - done];
+    const Progress progress =
+        part_of(options.progress, kForwardShare + static_cast<double>(done) * each, each);
+    const std::vector<LayerReport> own =
+        compress_block(block, options, calibration.measure(block, part_of(progress, 0, 0.8)),
+                       calibration.defect(), part_of(progress, 0.8, 0.2));
+    reports.insert(reports.begin(), own.begin(), own.end());
+  }
   return reports;
 }
 
@@ -141,7 +176,10 @@ std::vector<LayerReport> compress(LanguageModel& model, const CompressOptions& o
   require_compressible(model, options.formats);
   model.freeze();
   std::vector<LayerReport> reports;
-  const auto work = [&] { reports = compress_blocks(model, options); };
+  const auto work = [&] {
+    reports = options.method == CompressMethod::yaqa ? compress_backwards(model, options)
+                                                     : compress_forwards(model, options);
+  };
   options.device == Device::cpu ? cpu::with_team(work) : work();
   return reports;
 }

@@ -12,7 +12,7 @@
 namespace mantissa {
 
 // How weights are quantised. Every method except `rtn` (round to nearest) needs calibration.
-enum class CompressMethod : uint8_t { rtn, gptq, awq, smoothquant, atom };
+enum class CompressMethod : uint8_t { rtn, gptq, awq, smoothquant, atom, yaqa };
 // How 2:4 pruning chooses the two weights in every four to zero. `wanda` and `sparsegpt` need calibration.
 enum class Pruning : uint8_t { none, magnitude, wanda, sparsegpt };
 
@@ -51,7 +51,8 @@ struct LayerReport {
 
 // Freezes the model and compresses the layers in `options.formats`, block by block. Each block is calibrated
 // on the output of the compressed blocks before it. If the model is loaded but not yet initialised, only one
-// block at a time is held unpacked. The model must be neither sharded nor split by tensor parallelism.
+// block at a time is held unpacked. YAQA instead goes from the last block to the first, calibrates on the
+// original model, and holds all of it. The model must be neither sharded nor split by tensor parallelism.
 std::vector<LayerReport> compress(LanguageModel& model, const CompressOptions& options);
 
 }  // namespace mantissa

@@ -56,13 +56,15 @@ InputSums::InputSums(int64_t channels, Device device, bool with_gram) {
   }
 }
 
-void InputSums::add(const Tensor& x) {
-  const Tensor by_channel = kernels::transpose(x, 0, 1);
+void InputSums::add(const Tensor& inputs, const std::vector<float>& factors) {
+  Tensor by_channel = kernels::transpose(inputs, 0, 1);
+  std::ranges::transform(sums_.amax, row_maxima(by_channel), sums_.amax.begin(),
+                         [](float a, float b) { return std::max(a, b); });
+  const Tensor x = factors.empty() ? inputs : times_rows(inputs, factors);
+  if (!factors.empty()) by_channel = times_columns(by_channel, factors);
   sums_.tokens += x.rows();
   add_to(sums_.mean_magnitude, kernels::sum(kernels::unary(kernels::Unary::abs, x), 0).to_floats());
   add_to(sums_.mean_square, column_dots(x, x));
-  std::ranges::transform(sums_.amax, row_maxima(by_channel), sums_.amax.begin(),
-                         [](float a, float b) { return std::max(a, b); });
   for (const Tensor& stripe : stripes_) {
     const int64_t end = stripe.columns();
     kernels::gemm(QuantizedTensor::plain(by_channel.slice(end - stripe.rows(), stripe.rows())),

@@ -22,11 +22,18 @@ struct InputStatistics {
   std::vector<int32_t> channels_by_energy() const;
 };
 
+// `gradients` treats the gradients of the layer's outputs as inputs, which they are to backward. Only YAQA
+// has them.
+struct LayerStatistics {
+  InputStatistics inputs{}, gradients{};
+};
+
 class InputSums {
  public:
   InputSums(int64_t channels, Device device, bool with_gram);
 
-  void add(const Tensor& x);
+  // If there are `factors`, each token is multiplied by its own, for every statistic but the amax.
+  void add(const Tensor& inputs, const std::vector<float>& factors = {});
   InputStatistics finish();
 
  private:

@@ -20,6 +20,9 @@ namespace mantissa {
 namespace {
 
 constexpr double kDampingForFewTokens = 0.1;
+// Compensation along both axes pushes more weights past the end of the grid, so the second axis is damped
+// more.
+constexpr double kGradientDamping = 0.1;
 constexpr float kAtomWeightReach = 0.85F, kAtomInputReach = 0.9F;
 
 std::vector<int32_t> in_order(int64_t channels) {
@@ -32,12 +35,17 @@ double root_of_ratio(double part, double whole) { return whole > 0 ? std::sqrt(p
 
 }  // namespace
 
-LayerCompression::LayerCompression(Linear& layer, const CompressOptions& options,
-                                   std::optional<InputStatistics> inputs, std::string defect)
+bool compensates(CompressMethod method) {
+  return method == CompressMethod::gptq || method == CompressMethod::atom || method == CompressMethod::yaqa;
+}
+
+LayerCompression::LayerCompression(Linear& layer, const CompressOptions& options, LayerStatistics statistics,
+                                   std::string defect)
     : layer_(layer),
       options_(options),
       format_(options.formats.at(layer.name())),
-      inputs_(std::move(inputs).value_or(InputStatistics())),
+      inputs_(std::move(statistics.inputs)),
+      gradients_(std::move(statistics.gradients)),
       defect_(std::move(defect)),
       exact_(layer.weight.value()),
       weights_(exact_),
@@ -58,7 +66,7 @@ LayerReport LayerCompression::run(const InputSource& source, int64_t first_to_cl
   if (method == CompressMethod::awq || method == CompressMethod::smoothquant) smooth(source, first_to_clip);
   if (method == CompressMethod::atom) split_off_outliers();
   if (packed_.pieces.empty()) packed_.pieces.push_back(piece_of(format_, {}));
-  if (method == CompressMethod::gptq || method == CompressMethod::atom) round_with_compensation();
+  if (compensates(method)) round_with_compensation();
 
   report_.bytes = packed_.bytes();
   measure(kernels::dequantize(PackedWeight{packed_.pieces}.to(options_.device).matrix()));
@@ -138,7 +146,8 @@ PackedWeight::Piece LayerCompression::piece_of(const LayerFormat& format,
   // matrix.
   const auto& grid = ParameterStorage::grid(layer_.weight);
   const bool keeps_grid =
-      grid && grid->scales().spec == format.weights && options_.method <= CompressMethod::gptq;
+      grid && grid->scales().spec == format.weights &&
+      (options_.method <= CompressMethod::gptq || options_.method == CompressMethod::yaqa);
   piece.matrix = (keeps_grid ? grid->round(own) : kernels::quantize(own, format.weights)).to(Device::cpu);
   if (format.inputs && format.inputs->tensor_scale == TensorScale::delayed)
     piece.input_multiplier =
@@ -175,12 +184,26 @@ void LayerCompression::round_with_compensation() {
     grids.emplace_back(piece.matrix);
   }
   const bool keeps_zeros = is_pruned(weights_);
+  const auto store = [&](int64_t row, int64_t channel, float original, float compensated) {
+    const auto [grid, column] = places[channel];
+    return grids[grid].set(row, column, keeps_zeros && original == 0 ? 0 : compensated);
+  };
+  if (const auto outputs = output_compensation()) return ready->sweep_both_axes(weights_, *outputs, store);
   ready->sweep(weights_, [&](const Compensation::Turn& turn) {
-    const auto [grid, column] = places[turn.channel];
     for (int64_t row = 0; row < std::ssize(turn.values); ++row)
-      turn.values[row] = grids[grid].set(turn.first_row + row, column,
-                                         keeps_zeros && turn.original[row] == 0 ? 0 : turn.values[row]);
+      turn.values[row] = store(turn.first_row + row, turn.channel, turn.original[row], turn.values[row]);
   });
+}
+
+std::optional<Compensation> LayerCompression::output_compensation() {
+  if (options_.method != CompressMethod::yaqa) return {};
+  std::optional<Compensation> ready;
+  if (gradients_.tokens >= weights_.rows() && gradients_.is_usable())
+    ready = Compensation::prepare(gradients_, gradients_.channels_by_energy(), kGradientDamping);
+  if (!ready)
+    report_.fallbacks.emplace_back(
+        "rounded as by gptq, since calibration has too few tokens with a gradient");
+  return ready;
 }
 
 void LayerCompression::measure(const Tensor& stored) {

@@ -7,11 +7,14 @@
 
 namespace mantissa {
 
+// Whether the method adjusts the weights not yet rounded, to cancel the error so far.
+bool compensates(CompressMethod method);
+
 // Takes one linear layer through pruning, smoothing and rounding, as far as the options ask for each.
 class LayerCompression {
  public:
-  // `inputs` is empty without calibration. A non-empty `defect` says why the calibration is unusable.
-  LayerCompression(Linear& layer, const CompressOptions& options, std::optional<InputStatistics> inputs,
+  // `statistics` is empty without calibration. A non-empty `defect` says why the calibration is unusable.
+  LayerCompression(Linear& layer, const CompressOptions& options, LayerStatistics statistics,
                    std::string defect);
 
   // Smoothing also rescales the parameters of `source`, so they must not be packed yet. AWQ does not clip the
@@ -26,12 +29,13 @@ class LayerCompression {
   PackedWeight::Piece piece_of(const LayerFormat& format, std::span<const int32_t> channels) const;
   void split_off_outliers();
   void round_with_compensation();
+  std::optional<Compensation> output_compensation();
   void measure(const Tensor& stored);
 
   Linear& layer_;
   const CompressOptions& options_;
   const LayerFormat& format_;
-  InputStatistics inputs_;
+  InputStatistics inputs_, gradients_;
   std::string defect_;
   Tensor exact_, weights_;  // the weights before and after pruning and clipping
   PackedWeight packed_;

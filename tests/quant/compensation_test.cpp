@@ -114,6 +114,38 @@ TEST(Compensation, RoundsAsGptqDoes) {
   EXPECT_LE(rows_that_differ(found, surgeon(Matrix::of(w), damped_inverse(gram_of(x)), order, nearest)), 2);
 }
 
+// Shrinking stands in for rounding here, since one tie would change every later row.
+TEST(Compensation, OnBothAxesEachColumnIsASurgeonsProblemToo) {
+  constexpr int64_t kOutputs = 140;
+  const Tensor x = inputs(200, kColumns), g = inputs(300, kOutputs),
+               w = random_tensor({kOutputs, kColumns}, 2);
+  const InputStatistics of_x = statistics_of(x), of_g = statistics_of(g);
+  const auto prepared = [](const InputStatistics& s) {
+    return Compensation::prepare(s, s.channels_by_energy(), kDamping).value();
+  };
+  Doubles found(w.elements());
+  prepared(of_x).sweep_both_axes(w, prepared(of_g),
+                                 [&](int64_t row, int64_t column, float /*original*/, float value) {
+                                   return static_cast<float>(found[row * kColumns + column] = 0.9 * value);
+                                 });
+
+  const Matrix inverse_of_g = damped_inverse(gram_of(g));
+  Matrix column = Matrix::of(Tensor::zeros({1, kOutputs}));
+  const auto shrunk = [](const Matrix& m, int64_t row, int64_t at, const Doubles& /*diagonal*/) {
+    return 0.9 * m.at(row, at);
+  };
+  const auto by_inner_surgeon = [&](const Matrix& m, int64_t row, int64_t at, const Doubles& /*diagonal*/) {
+    if (row > 0) return column.values[row];
+    for (int64_t output = 0; output < kOutputs; ++output) column.values[output] = m.at(output, at);
+    column = surgeon(column, inverse_of_g, of_g.channels_by_energy(), shrunk);
+    return column.values[0];
+  };
+  EXPECT_TRUE(close(
+      found,
+      surgeon(Matrix::of(w), damped_inverse(gram_of(x)), of_x.channels_by_energy(), by_inner_surgeon).values,
+      1e-3));
+}
+
 TEST(Compensation, PrunesAsSparseGptDoes) {
   const Tensor x = inputs(200, kColumns), w = random_tensor({kRows, kColumns}, 2);
   std::vector<int32_t> order(kColumns);

@@ -91,6 +91,18 @@ TEST_F(Compression, GptqAndAwqBeatRoundingOnEveryKindOfGrid) {
   }
 }
 
+TEST_F(Compression, YaqaBeatsGptq) {
+  const Batches enough{4, [](int64_t index) { return learnable_batch(12, index); }};
+  for (const TransformerConfig& config : {kTinyLlama, kTinyGpt2}) {
+    const double by_gptq =
+        error_of(config, format_of("int4"), {.method = CompressMethod::gptq, .calibration = enough});
+    EXPECT_LT(error_of(config, format_of("int4"), {.method = CompressMethod::yaqa, .calibration = enough}),
+              0.9 * by_gptq);
+    EXPECT_EQ(reports_[0].fallbacks, Words());
+    if (on_cuda()) break;  // the emulator is slow
+  }
+}
+
 TEST_F(Compression, SmoothingRescuesOneScaleForAllActivations) {
   for (const TransformerConfig& config : {kTinyGpt2, kTinyLlama}) {
     const LayerFormat w8a8{format_named("int8"), kStaticInt8};
@@ -166,8 +178,8 @@ TEST_F(Compression, PoorCalibrationGivesFiniteWeightsAndSaysSo) {
   const Batches eight{1, [](int64_t /*index*/) {
                         return Batch{Tensor::from_ints({1, 8}, {1, 2, 3, 4, 5, 6, 7, 8})};
                       }};
-  for (const CompressMethod method :
-       {CompressMethod::gptq, CompressMethod::awq, CompressMethod::smoothquant, CompressMethod::atom}) {
+  for (const CompressMethod method : {CompressMethod::gptq, CompressMethod::awq, CompressMethod::smoothquant,
+                                      CompressMethod::atom, CompressMethod::yaqa}) {
     for (const auto& [calibration, words] : {std::pair(constant, "1 distinct token"), {eight, "8 tokens"}}) {
       EXPECT_LT(
           error_of(kTinyLlama, format_of("int4", "int4"), {.method = method, .calibration = calibration}), 1);
