@@ -1,6 +1,8 @@
 #include "precision/fixed_grid.h"
 
 #include <cmath>
+#include <limits>
+
 #include "kernels/quantize.h"
 #include "precision/packed_weight.h"
 
@@ -13,9 +15,10 @@ bool FixedGrid::suits(const QuantSpec& format) const {
 }
 
 const FixedGrid::Placed& FixedGrid::placed_on(Device device) const {
-  if (placed_.multipliers.defined() && placed_.multipliers.codes.device() == device) return placed_;
-  const Tensor inverses = scales_in_fp32(scales_);
-  for (float& scale : inverses.floats()) scale = std::isfinite(1 / scale) ? 1 / scale : 0;
+  if (placed_.steps.defined() && placed_.steps.codes.device() == device) return placed_;
+  const Tensor steps = scales_in_fp32(scales_);
+  for (float& step : steps.floats())
+    step = std::isfinite(1 / step) ? step : std::numeric_limits<float>::max();
   const Tensor ones = Tensor::empty({scales_.rows, scales_.columns}, DType::bf16);
   kernels::fill(ones, 1);
   QuantizedTensor spread = kernels::quantize(ones, {.element = integer(2, -2)});
@@ -23,10 +26,10 @@ const FixedGrid::Placed& FixedGrid::placed_on(Device device) const {
                           ? scales_.spec.block
                           : BlockShape{BlockShape::kWholeAxis, BlockShape::kWholeAxis};
   spread.spec.block_scale = BlockScale::fp32;
-  spread.block_scales = inverses;
+  spread.block_scales = steps;
   placed_ = {scales_.to(device), spread.to(device), {}};
   if (scales_.zero_points.defined()) {
-    placed_.offsets = placed_.multipliers;
+    placed_.offsets = placed_.steps;
     placed_.offsets.block_scales = placed_.scales.zero_points;
   }
   return placed_;
@@ -34,8 +37,9 @@ const FixedGrid::Placed& FixedGrid::placed_on(Device device) const {
 
 QuantizedTensor FixedGrid::round(const Tensor& values, const Tensor& non_finite) const {
   const Placed& grid = placed_on(values.device());
-  const Tensor elements = kernels::dequantize(grid.multipliers);
-  kernels::binary(kernels::Binary::multiply, values, elements, elements);
+  const Tensor elements = kernels::dequantize(grid.steps);
+  // A product with the reciprocal would break some ties otherwise than other tools do.
+  kernels::binary(kernels::Binary::divide, values, elements, elements);
   if (grid.offsets.defined())
     kernels::binary(kernels::Binary::add, elements, kernels::dequantize(grid.offsets), elements);
   QuantizedTensor rounded = grid.scales;

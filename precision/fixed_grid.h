@@ -21,9 +21,9 @@ class FixedGrid {
   QuantizedTensor round(const Tensor& values, const Tensor& non_finite = {}) const;
 
  private:
-  // Dequantising `multipliers` gives each element's 1 / scale, and `offsets`, if defined, its zero point.
+  // Dequantising `steps` gives each element's scale, and `offsets`, if defined, its zero point.
   struct Placed {
-    QuantizedTensor scales, multipliers, offsets;
+    QuantizedTensor scales, steps, offsets;
   };
 
   const Placed& placed_on(Device device) const;

@@ -32,10 +32,11 @@ class Export {
   GgufReport write(const std::filesystem::path& file) {
     gguf::Metadata metadata;
     report_.notes = gguf::add_architecture(model_.config(), metadata);
-    if (!options_.name.empty()) metadata.add("general.name", options_.name);
+
     metadata.add("general.file_type", mix_.file_type);
     metadata.add("general.quantization_version", int64_t{2});
-    std::ranges::move(gguf::add_tokenizer(folder_, metadata), std::back_inserter(report_.notes));
+    std::ranges::move(gguf::add_tokenizer(folder_, options_.name, metadata),
+                      std::back_inserter(report_.notes));
     load();
     guess_head_importance();
     if (options_.calibration.count > 0) measure_importance();

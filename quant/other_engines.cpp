@@ -35,7 +35,14 @@ bool is_per_row(const QuantSpec& spec) { return spec.block == BlockShape{1, Bloc
 // The next two follow vLLM's choice of a scheme, in its compressed_tensors.py. They are empty if it has one
 // for exactly this format.
 std::string_view vllm_on_weights_alone(const QuantSpec& weights) {
-  if (is_integer(weights)) return weights.element.bits == 2 ? "has no scheme for 2 bits" : "";
+  if (is_integer(weights)) {
+    if (weights.element.bits != 4 && weights.element.bits != 8)
+      return "has a scheme for integers of this width only in some versions";
+    const int64_t group = weights.block.columns;
+    return is_per_row(weights) || group == 32 || group == 64 || group == 128
+               ? ""
+               : "has Marlin kernels only for whole rows and for groups of 32, 64 or 128";
+  }
   if (weights.block_scale == BlockScale::e4m3) return "";
   if (weights.block_scale != BlockScale::e8m0)
     return weights.block_scale == BlockScale::none || is_per_row(weights)
@@ -66,7 +73,8 @@ std::string_view vllm_on(const QuantSpec& weights, const QuantSpec& inputs) {
   }
   return has_scheme ? ""
                     : "has no scheme for these weights with these activations; it has fp8 for both, int8 for "
-                      "both with a static scale or one per token, and nvfp4 with a static scale";
+                      "both with a static scale or one per token, mxfp8 or mxfp4 for both, and nvfp4 with a "
+                      "static scale";
 }
 
 }  // namespace

@@ -163,7 +163,7 @@ std::vector<std::string> notes_on_idle_settings(const TrainConfig& config, const
   note_settling(config, precisions, notes);
   note_layout(config, plan, notes);
   note_checkpoints(config, plan, notes);
-  note_qat_groups(plan, precisions, notes);
+  if (!plan.folder || !plan.folder->has_qat_scales()) note_qat_groups(plan, precisions, notes);
   return notes.lines;
 }
 

@@ -46,15 +46,22 @@ RunPlan plan_that_fits(const TrainConfig& config, const World& world, Device dev
 std::string note_on_unpacking(const RunPlan& plan) {
   const std::unique_ptr<LanguageModel> model = plan.make_model();
   const LayerFormats formats = qat_formats(*model, plan.run.engine.precision);
-  const auto kept = std::ranges::count_if(model->parameters(), [&](const Parameter* weight) {
-    const auto& grid = ParameterStorage::grid(*weight);
-    return grid && formats.contains(layer_name(*weight)) &&
-           formats.at(layer_name(*weight)).weights == grid->scales().spec;
-  });
   if (formats.empty()) return message("`init` is quantised, so training starts from its dequantised weights");
+  int64_t kept = 0;
+  std::string format;
+  for (const Parameter* weight : model->parameters()) {
+    const auto& grid = ParameterStorage::grid(*weight);
+    const auto found = formats.find(layer_name(*weight));
+    if (!grid || found == formats.end() || found->second.weights != grid->scales().spec) continue;
+    format = describe(grid->scales().spec);
+    ++kept;
+  }
+  if (kept == 0)
+    return message(
+        "`init` is not packed as `precision` rounds, so its dequantised weights are rounded again");
   return message(
-      "`init` is quantised; {} of the {} that QAT rounds keep its scales, and so start as they are packed",
-      kept, counted(std::ssize(formats), "layer"));
+      "{} of {} start as they are packed in `init`, and keep its scales in place of the preset's: {}", kept,
+      counted(std::ssize(formats), "layer"), format);
 }
 
 // Escapes the text as JSON does, so that it stays on one line, and drops its middle if it is long.

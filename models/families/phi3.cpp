@@ -18,8 +18,12 @@ TransformerConfig read(ConfigKeys& keys) {
   config.sliding_window = keys.whole({"sliding_window"}).value_or(0);
   // Published folders point to a copy of the code that `transformers` has since taken in, and two keys of
   // Phi-4's.
-  if (auto code = keys.object({"auto_map"}, "auto_map"))
-    code->only("AutoModelForCausalLM", "modeling_phi3.Phi3ForCausalLM");
+  if (auto code = keys.object({"auto_map"}, "auto_map")) {
+    constexpr std::string_view kUsual = "modeling_phi3.Phi3ForCausalLM";
+    const std::string name = code->text({"AutoModelForCausalLM"}).value_or(std::string(kUsual));
+    require(name == kUsual || (name.starts_with("microsoft/") && name.ends_with(fmt::format("--{}", kUsual))),
+            "auto_map names the code '{:.80}', and Mantissa runs only Phi-3's own", name);
+  }
   keys.only("full_attn_mod", 1);
   keys.only("interpolate_factor", 1);
   return config;

@@ -37,13 +37,15 @@ void read_yarn(ConfigKeys& rope, RopeScaling& scaling) {
   rope.flag({"finetuned"});  // only the dynamic variant of YaRN's own code reads this
 }
 
+double usual_longrope_gain(const RopeScaling& scaling) {
+  return std::sqrt(1 + std::log(std::max(scaling.factor, 1.0)) /
+                           std::log(static_cast<double>(scaling.original_context)));
+}
+
 void read_longrope(ConfigKeys& rope, RopeScaling& scaling) {
   scaling.short_factors = rope.numbers("short_factor");
   scaling.long_factors = rope.numbers("long_factor");
-  scaling.attention_factor =
-      rope.number({"attention_factor"})
-          .value_or(std::sqrt(1 + std::log(std::max(scaling.factor, 1.0)) /
-                                      std::log(static_cast<double>(scaling.original_context))));
+  scaling.attention_factor = rope.number({"attention_factor"}).value_or(usual_longrope_gain(scaling));
 }
 
 RopeScaling read_scaling(ConfigKeys& rope, Kind kind, std::optional<int64_t> original_at_top,
@@ -119,6 +121,11 @@ Json write_rope(const TransformerConfig& config) {
                  {"beta_fast", scaling.high_frequency_factor},
                  {"truncate", scaling.truncates}});
   } else {
+    // `transformers` 4 takes a Phi-3 only with the type and the two lists.
+    if (scaling.factor ==
+            static_cast<double>(config.context) / static_cast<double>(scaling.original_context) &&
+        scaling.attention_factor == usual_longrope_gain(scaling))
+      rope = {{"type", "longrope"}};
     rope.update({{"short_factor", scaling.short_factors}, {"long_factor", scaling.long_factors}});
     settings[kOriginalContext] = scaling.original_context;
   }

@@ -16,7 +16,8 @@ struct Settings {
   explicit Settings(ConfigKeys& keys)
       : bits(keys.whole({"bits", "w_bit"}).value_or(4)),
         group(keys.whole({"group_size", "q_group_size"}).value_or(128)) {
-    require(bits >= 2 && bits <= 8, "quantization_config.bits must be from 2 to 8, not {}", bits);
+    require((bits >= 2 && bits <= 4) || bits == 8, "quantization_config.bits must be 2, 3, 4 or 8, not {}",
+            bits);
     require(group == -1 || group >= 1, "quantization_config.group_size must be -1 or at least 1, not {}",
             group);
   }
@@ -24,6 +25,8 @@ struct Settings {
   int64_t bits, group;
   bool is_awq = false;
   int zero_offset = 0;  // GPTQ's first format stores each zero point less one
+  // GPTQModel subtracts those ones from whole words, so a zero point of 0 borrows from the next.
+  uint32_t word_offset = 0;
 };
 
 struct StoredGroups {
@@ -49,7 +52,9 @@ struct StoredGroups {
   void read_grid(const WeightFiles& files, QuantizedTensor& matrix) const {
     const int bits = static_cast<int>(settings.bits);
     const Tensor stored_scales = kernels::converted(files.read(scales), DType::fp32),
-                 stored_zeros = files.read(zeros);
+                 stored_zeros = files.read(zeros).clone();
+    for (int64_t word = 0; word < stored_zeros.elements(); ++word)
+      stored_zeros.data<uint32_t>()[word] += settings.word_offset;
     const int64_t groups = matrix.block_scales.columns();
     for (int64_t at = 0; at < rows * groups; ++at) {
       const BitFields fields{stored_zeros.data<uint32_t>() + at % groups * zeros.shape[1], 1, bits};
@@ -129,7 +134,14 @@ std::shared_ptr<const PackedLayout> gptq_layout(const Json& config) {
   keys.only("is_marlin_format", false);
   keys.only("pack_dtype", "int32");
   for (const char* changes_maths : {"adapter", "rotation"}) keys.only(changes_maths, nullptr);
-  settings.zero_offset = format == "gptq" ? 1 : 0;
+  const Json meta = config.value("meta", Json());
+  const bool by_gptqmodel =
+      meta.contains("quantizer") && meta["quantizer"].dump().find("gptqmodel") != std::string::npos;
+  if (format == "gptq" && settings.bits != 3 && by_gptqmodel) {
+    settings.word_offset = ~0U / ((1U << settings.bits) - 1);
+  } else if (format == "gptq") {
+    settings.zero_offset = 1;
+  }
   return std::make_shared<GptqLayout>(settings);
 }
 

@@ -29,7 +29,9 @@ void add_rope(const TransformerConfig& config, const Keys& keys) {
   if (!config.rope_scaling || config.rope_scaling->kind == Kind::llama3) return;
   const RopeScaling& scaling = *config.rope_scaling;
   double gain = scaling.attention_factor;
-  if (scaling.kind != Kind::longrope) {
+  if (scaling.kind == Kind::longrope) {
+    keys.add("rope.scaling.type", std::string_view("longrope"));
+  } else {
     keys.add("rope.scaling.type", std::string_view(scaling.kind == Kind::yarn ? "yarn" : "linear"));
     keys.add("rope.scaling.factor", static_cast<float>(scaling.factor));
   }
@@ -102,11 +104,17 @@ std::vector<std::string> add_architecture(const TransformerConfig& config, Metad
   keys.add("vocab_size", config.vocab);
   if (family.slides) add_window(config, keys);
   if (config.logit_cap > 0) keys.add("final_logit_softcapping", config.logit_cap);
-  if (context == config.context) return {};
-  return {
-      fmt::format("llama.cpp's {} has no sliding window, so the file's context is the window's {} tokens, up "
-                  "to which the results agree",
-                  family.architecture, context)};
+  std::vector<std::string> notes;
+  if (context < config.context)
+    notes.push_back(fmt::format(
+        "llama.cpp's {} has no sliding window, so the file's context is the window's {} tokens, up "
+        "to which the results agree",
+        family.architecture, context));
+  if (config.rope_scaling && config.rope_scaling->kind == Kind::longrope)
+    notes.push_back(fmt::format(
+        "llama.cpp chooses longrope's factors by its -c, so short texts agree only with -c {} or less",
+        config.rope_scaling->original_context));
+  return notes;
 }
 
 std::vector<TensorEntry> rope_tensors(const TransformerConfig& config) {

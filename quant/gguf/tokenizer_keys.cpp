@@ -6,6 +6,7 @@
 #include "chat/chat_template.h"
 #include "core/check.h"
 #include "core/json.h"
+#include "core/text.h"
 #include "tokenizer/tables.h"
 
 namespace mantissa::gguf {
@@ -130,13 +131,34 @@ void add_sentencepiece(const Tables& tables, int64_t size, Metadata& metadata, N
     metadata.add("tokenizer.ggml.unknown_token_id", int64_t{tables.alphabet.unknown});
 }
 
+bool strips_as_phi3(const Tables& tables) {
+  const auto has = [&](const char* token) { return tables.added_token(token).has_value(); };
+  return std::ranges::all_of(std::array{"</s>", "<unk>", "<s>", "<|endoftext|>"}, has) &&
+         std::ranges::any_of(tables.added, [](const auto& entry) { return entry.second.strips_right; });
+}
+
+// llama.cpp strips the spaces after special tokens if the model's name mentions Phi-3, and then fails to load
+// a file that lacks that model's tokens. So the name must mention it for such a tokenizer, and for no other.
+void add_name(std::string name, const Tables* tables, Metadata& metadata) {
+  const bool must_mention = tables != nullptr && strips_as_phi3(*tables);
+  bool mentions = false;
+  for (const std::string_view word : {"phi3", "phi-3"}) {
+    mentions |= lower_case(name).find(word) != std::string::npos;
+    for (size_t at = 0; !must_mention && (at = lower_case(name).find(word)) != std::string::npos;)
+      name = fmt::format("{} {}", name.substr(0, at + 3), name.substr(at + word.size() - 1));
+  }
+  if (must_mention && !mentions) name += name.empty() ? "phi3" : " (phi3)";
+  if (!name.empty()) metadata.add("general.name", name);
+}
+
 void note_differences(const Tables& tables, Notes& notes) {
   if (std::ranges::any_of(tables.preparation.normalizers,
                           [](const Normalizer& step) { return step.form.has_value(); }))
     notes.emplace_back(
         "llama.cpp does not normalise Unicode, so give it text in the tokenizer's normal form");
-  const auto looks_around = [](const auto& entry) {
-    return entry.second.single_word || entry.second.strips_left || entry.second.strips_right;
+  const auto looks_around = [&](const auto& entry) {
+    return entry.second.single_word || entry.second.strips_left ||
+           (entry.second.strips_right && !strips_as_phi3(tables));
   };
   if (std::ranges::any_of(tables.added, looks_around))
     notes.emplace_back("llama.cpp ignores the added tokens' lstrip, rstrip and single_word");
@@ -237,7 +259,7 @@ void add_special_tokens(const ModelFolder& folder, const Tokenizer& tokenizer, c
 
 }  // namespace
 
-Notes add_tokenizer(const ModelFolder& folder, Metadata& metadata) {
+Notes add_tokenizer(const ModelFolder& folder, const std::string& name, Metadata& metadata) {
   const Tokenizer tokenizer = folder.tokenizer();
   const Tables* tables = tokenizer.tables();
   const int64_t vocab = folder.config().vocab;
@@ -256,6 +278,7 @@ Notes add_tokenizer(const ModelFolder& folder, Metadata& metadata) {
   metadata.add("tokenizer.ggml.tokens", vocabulary.spellings);
   metadata.add("tokenizer.ggml.token_type", vocabulary.kinds);
   add_special_tokens(folder, tokenizer, vocabulary, metadata, notes);
+  add_name(name, tables, metadata);
   if (tables != nullptr) note_differences(*tables, notes);
   return notes;
 }
