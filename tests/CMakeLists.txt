@@ -14,7 +14,8 @@ target_compile_options(mantissa_test_flags INTERFACE -O1)  # halves the time to 
 # One suite runs on every backend. It is compiled once, and linked with each of the files in backends/.
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 file(GLOB shared_sources CONFIGURE_DEPENDS autograd/*.cpp inference/*.cpp kernels/*.cpp nn/*.cpp optim/*.cpp parallel/*.cpp
-  precision/*.cpp quant/*.cpp train/*.cpp workflows/*.cpp models/transformer_test.cpp models/lora_test.cpp)
+  precision/*.cpp quant/*.cpp train/*.cpp workflows/*.cpp models/transformer_test.cpp models/lora_test.cpp
+  models/adapter_test.cpp models/packed_folder_test.cpp)
 add_library(mantissa_shared_tests OBJECT ${support_sources} ${shared_sources})
 target_link_libraries(mantissa_shared_tests PUBLIC mantissa_test_flags)
 mantissa_precompile(mantissa_shared_tests nlohmann/json.hpp gtest/gtest.h)

@@ -17,6 +17,7 @@ recipe { name: "sage" base: "mxfp4" attention { scores { left { format: "mxint8"
 
 TEST_F(Combinations, RandomOnesResumeToTheSameBits) {
   write("recipes.textproto", kRecipes);
+  succeed(tiny("--steps 2 --out teacher"));
   std::mt19937 random(16);
   const auto any = [&](const Words& choices) { return " " + choices[random() % choices.size()]; };
   const Words precisions{"reset", "recent", "sage", "quartet2", "fp16", "qat-nvfp4", "fp32", "bf16-fast"};
@@ -29,7 +30,9 @@ TEST_F(Combinations, RandomOnesResumeToTheSameBits) {
           {"--schedule wsd --cooldown 0.5", "--schedule linear", "--schedule constant"},
           {"--z-loss 1e-2", ""},
           {"--recompute", "--micro-batch 1", "--monitor 2", "--blocking-saves"},
-          {"--arch llama", "--mlp-width 37 --dropout 0.1"}})
+          {"--arch llama", "--mlp-width 37 --dropout 0.1", "--arch gemma3 --sliding-window 5", "--arch qwen3",
+           "--arch phi3 --sliding-window 9"},
+          {"--teacher teacher/model", ""}})
       flags += any(choices);
     const std::string layout = any({"", "--shard full", "--shard optimizer", "--tensor-parallel 2"});
     const std::string command = (layout == " " ? "" : mpirun(2)) + tiny(flags + layout + " --out run");

@@ -43,8 +43,10 @@ TEST(BothBackends, GiveTheSameCodesAndScales) {
 
 TEST(BothBackends, RoundAFusedActivationAndItsTransposeAlike) {
   for (const char* name : {"fp8", "mxfp8-e4m3", "mxfp6-e3m2", "mxfp4", "nvfp4", "int4"}) {
-    for (const kernels::Activation& activation :
-         {kernels::Activation{}, {kernels::Unary::gelu_tanh}, {.gated = true}}) {
+    for (const kernels::Activation& activation : {kernels::Activation{},
+                                                  {kernels::Unary::gelu_tanh},
+                                                  {.gated = true},
+                                                  {kernels::Unary::gelu_tanh, true}}) {
       const kernels::Activated x{random_tensor({70, 2 * 77}, 1, DType::bf16, 2), activation};
       const Tensor value = x.value().to(Device::cpu);
       const kernels::QuantizeOptions options{Rounding::stochastic, {RandomStream::named(2, "noise"), 5}};

@@ -112,6 +112,14 @@ TEST_P(PlansFor, PackedDocumentsCompileExceptForBackwardOnSm100) {
   EXPECT_TRUE(backward.run || target_.capability == 100) << backward.refusal;
 }
 
+TEST_P(PlansFor, AWindowCompilesInBothDirections) {
+  for (const bool backward : {false, true}) {
+    const CudnnGraph plan =
+        plan_attention({2, 2048, 8, 2, 128, DType::bf16, true, backward, {}, false, 512}, target_);
+    EXPECT_TRUE(plan.run) << plan.refusal;
+  }
+}
+
 // One sample's scores take exactly the workspace limit, so only the size that cuDNN reports shows that a
 // sample does not fit.
 TEST_P(PlansFor, BackwardIsSplitOnlyAsItsWorkspaceDemands) {

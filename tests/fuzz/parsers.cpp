@@ -15,7 +15,6 @@
 #include "data/samples.h"
 #include "inference/generate.h"
 #include "kernels/threads.h"
-#include "models/lora.h"
 #include "models/model_folder.h"
 #include "train/checkpoint/rank_files.h"
 #include "workflows/report.h"
@@ -32,11 +31,12 @@ const Path& fixtures() {
 }
 
 void run_model(const Path& folder, const Path& adapter = {}) {
-  const ModelFolder stored(folder);
+  const ModelFolder stored =
+      adapter.empty() ? ModelFolder(folder) : ModelFolder(folder).with_adapter(adapter);
   if (stored.config().layers > 64) return;  // many layers are slow, which is not a bug
   Transformer model(stored.config());
   stored.load_into(model);
-  if (!adapter.empty()) load_adapter(model, adapter);
+
   model.initialize();
   generate(model, std::vector{0, 1}, {.tokens = 2, .end_tokens = stored.end_tokens()});
 }
@@ -131,14 +131,16 @@ void report_its_folder(const Path& file) { write_report(file.parent_path()); }
 
 void plan_its_run(const Path& file) {
   TrainConfig config = ConfigFile(file).config();
-  config.clear_init();  // it could name any file of the machine
+  config.clear_teacher();
+  config.clear_tokenizer();
+  config.clear_init();  // these could name any file of the machine
   RunPlan(config, 1, Device::cpu).workload();
 }
 
 void run_its_model(const Path& file) { run_model(file.parent_path()); }
 
 constexpr auto kParsers = std::to_array<Parser>({
-    {"safetensors", "gpt2-adapter", "adapter_model.safetensors", read_safetensors},
+    {"safetensors", "adapters/gpt2", "adapter_model.safetensors", read_safetensors},
     {"tokens", "v1/tokens", "text.bin", read_tokens},
     {"indexes", "records", "rows.npy", read_token_indexes},
     {"records", "records", "chats.jsonl", read_json_records},
@@ -149,8 +151,15 @@ constexpr auto kParsers = std::to_array<Parser>({
     {"config", "llama", "config.json", run_its_model},
     {"weights", "v1/atom", "model.safetensors", run_its_model},
     {"packing", "v1/int4", "config.json", run_its_model},
-    {"adapter", "gpt2-adapter", "adapter_config.json",
-     [](const Path& file) { run_model(fixtures() / "gpt2", file.parent_path()); }},
+    {"family", "gemma3", "config.json", run_its_model},
+    {"rope", "phi3", "config.json", run_its_model},
+    {"schemes", "packed/mixed", "config.json", run_its_model},
+    {"gptq", "packed/gptq-act-order", "model.safetensors", run_its_model},
+    {"sentencepiece", "tokenizers", "llama2.json", use_tokenizer},
+    {"added", "records/model", "tokenizer_config.json",
+     [](const Path& file) { Tokenizer::of_folder(file.parent_path()).encode("a<b>"); }},
+    {"adapter", "adapters/trained-rows", "adapter_config.json",
+     [](const Path& file) { run_model(fixtures() / "llama-tied", file.parent_path()); }},
     {"checkpoint", "v1/run/checkpoints/step-00000003", "manifest.pb", read_checkpoint},
     {"history", "v2/history", "history.json", report_its_folder},
     {"metrics", "v2/history", "metrics.jsonl", report_its_folder},

@@ -14,7 +14,7 @@ namespace {
 using Ids = std::vector<int32_t>;
 
 TEST(Generation, GreedyTextIsThatOfTransformers) {
-  for (const char* name : {"gpt2", "llama", "llama-tied", "qwen2"}) {
+  for (const std::string& name : kFixtureModels) {
     const Ids expected = recorded()[name]["greedy"];
     Ids streamed;
     const GenerateOptions options{.tokens = 9,

@@ -212,6 +212,9 @@ TEST_P(Attention, TakesAScaleAWindowAndDocumentStarts) {
       EXPECT_TRUE(close(qkv.gradient(), expected.at_qkv, 3 * tolerance_of(dtype))) << options.window;
     }
   }
+  EXPECT_EQ(
+      kernels::attention_path({2, kTokens}, DType::bf16, {.heads = heads, .window = 37}, device()) == "cuDNN",
+      on_cuda());
   EXPECT_TRUE(fails_with({"causal"}, [&] {
     attention(blank({1, 2, heads.columns()}), heads, {.causal = false, .window = 2});
   }));

@@ -87,21 +87,27 @@ TEST_P(Elementwise, ArithmeticMixesDtypesAndTakesScalars) {
   check(Binary::divide, a, b, std::divides());
 }
 
-TEST_P(Elementwise, SwigluGatesTheSecondHalfByTheFirst) {
+TEST_P(Elementwise, AGluGatesTheSecondHalfByTheFirst) {
   const Tensor x = random_tensor({3, 42}, 1);
   const Tensor gradient = random_tensor({3, 21}, 2);
   const Doubles given = doubles(x);
   const Doubles upstream = doubles(gradient);
-  Doubles values(63);
-  Doubles slopes(126);
-  for (int i = 0; i < 63; ++i) {
-    const int gate = i / 21 * 42 + i % 21;
-    values[i] = silu(given[gate]) * given[gate + 21];
-    slopes[gate] = slope(silu, given[gate]) * given[gate + 21] * upstream[i];
-    slopes[gate + 21] = silu(given[gate]) * upstream[i];
+  double (*const gelu)(double) = [](double v) {
+    return v * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v))) / 2;
+  };
+  for (const auto& [op, function] :
+       {std::pair{kernels::Unary::silu, &silu}, {kernels::Unary::gelu_tanh, gelu}}) {
+    Doubles values(63);
+    Doubles slopes(126);
+    for (int i = 0; i < 63; ++i) {
+      const int gate = i / 21 * 42 + i % 21;
+      values[i] = function(given[gate]) * given[gate + 21];
+      slopes[gate] = slope(function, given[gate]) * given[gate + 21] * upstream[i];
+      slopes[gate + 21] = function(given[gate]) * upstream[i];
+    }
+    EXPECT_TRUE(close(kernels::glu(op, x), values, 1e-6));
+    EXPECT_TRUE(close(kernels::glu_backward(op, x, gradient), slopes, 1e-6));
   }
-  EXPECT_TRUE(close(kernels::glu(kernels::Unary::silu, x), values, 1e-6));
-  EXPECT_TRUE(close(kernels::glu_backward(kernels::Unary::silu, x, gradient), slopes, 1e-6));
 }
 
 TEST_P(Elementwise, SumsRunAlongAnyAxis) {

@@ -29,31 +29,20 @@ struct Adapted {
 
 TEST_F(Lora, PeftsAdaptersGivePeftsLossAppliedMergedAndSavedAgain) {
   for (const std::string name : {"gpt2", "llama"}) {
-    const double expected = recorded()[name]["adapted_loss"];
+    const double expected = read_json_object(fixture("adapters/expected.json"))[name]["loss"];
     const auto adapted = [&](const std::filesystem::path& adapter) {
       auto model = load_model(fixture(name));
       load_adapter(*model, adapter);
       model->initialize(1, device());
       return model;
     };
-    const auto model = adapted(fixture(name + "-adapter"));
+    const auto model = adapted(fixture("adapters/" + name));
     EXPECT_NEAR(loss_of(*model, recorded_batch(0)), expected, 2e-5);
     save_model(*model, at(name));
     EXPECT_NEAR(loss_of(*load_model(at(name)), recorded_batch(0)), expected, 2e-5);
     save_adapter(World(), *model, at(name + "-adapter"));
     EXPECT_NEAR(loss_of(*adapted(at(name + "-adapter")), recorded_batch(0)), expected, 2e-5);
   }
-}
-
-TEST_F(Lora, OtherVariantsAndOtherBasesAreRefused) {
-  for (const char* key : {"use_dora", "modules_to_save", "velora_config"}) {
-    Json config = read_json_object(copy_fixture("gpt2-adapter", "adapter") / "adapter_config.json");
-    config[key] = true;
-    write("adapter/adapter_config.json", config.dump());
-    EXPECT_TRUE(fails_with({key}, [&] { load_adapter(*load_model(fixture("gpt2")), at("adapter")); }));
-  }
-  EXPECT_TRUE(fails_with({"lora_A", "no place"},
-                         [&] { load_adapter(*load_model(fixture("gpt2")), fixture("llama-adapter")); }));
 }
 
 TEST_F(Lora, GradientsPassThroughAPackedLayer) {

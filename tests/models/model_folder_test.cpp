@@ -5,6 +5,8 @@
 #include <utility>
 #include "core/safetensors.h"
 #include "kernels/elementwise.h"
+#include "models/family.h"
+#include "models/hf/config_json.h"
 #include "models/hf/weight_files.h"
 #include "models/lora.h"
 #include "tests/support/fixture_models.h"
@@ -31,10 +33,8 @@ class Folders : public Workspace {
  protected:
   // `patch` is a JSON merge patch: null removes a key.
   std::filesystem::path with_config(const std::string& name, const std::string& patch) const {
-    Json config = read_json_object(fixture(name) / "config.json");
-    config.merge_patch(Json::parse(patch));
-    copy_fixture(name, "model");
-    return write("model/config.json", config.dump()).parent_path();
+    patch_json(copy_fixture(name, "model") / "config.json", patch);
+    return at("model");
   }
 
   std::filesystem::path with_tensors(const std::string& name,
@@ -58,7 +58,12 @@ TEST_F(Folders, SavingGivesBackWhatTransformersWrote) {
   for (const auto& [name, dtype] : {std::pair{"gpt2", DType::fp32},
                                     {"llama", DType::bf16},
                                     {"llama-tied", DType::fp16},
-                                    {"qwen2", DType::bf16}}) {
+                                    {"qwen2", DType::bf16},
+                                    {"qwen3", DType::bf16},
+                                    {"gemma3", DType::bf16},
+                                    {"mistral", DType::bf16},
+                                    {"phi3", DType::bf16},
+                                    {"smollm3", DType::bf16}}) {
     for (const int64_t file_bytes : {INT64_MAX, int64_t{3000}, INT64_MAX}) {
       save_model(*load_model(fixture(name)), at(name),
                  {dtype, file_bytes, ModelFolder(fixture(name)).extras()});
@@ -136,11 +141,19 @@ TEST_F(Folders, SettingsThatAreNotImplementedAreNamed) {
            {"gpt2", R"({"model_type": "bert"})", "bert"},
            {"gpt2", R"({"n_layer": "two"})", "n_layer"},
            {"gpt2", R"({"hidden_size": 32})", "hidden_size"},
-           {"gpt2", R"({"mantissa_format_version": 2})", "newer"},
-           {"llama", R"({"rope_parameters": {"rope_type": "yarn"}})", "yarn"},
+           {"gpt2", R"({"mantissa_format_version": 3})", "newer"},
+           {"llama", R"({"rope_parameters": {"rope_type": "dynamic"}})", "dynamic"},
            {"llama", R"({"rope_parameters": {"attention_factor": 2}})", "attention_factor"},
            {"llama", R"({"rope_scaling": {"rope_type": "default"}})", "rope_scaling"},
-           {"llama", R"({"original_max_position_embeddings": 8})", "original_max_position_embeddings"},
+           {"gemma3", R"({"use_bidirectional_attention": true})", "use_bidirectional_attention"},
+           {"gemma3", R"({"hidden_activation": "relu"})", "hidden_activation"},
+           {"gemma3", R"({"rope_parameters": {"sliding_attention": {"rope_type": "linear"}}})", "rope_type"},
+           {"qwen3", R"({"layer_types": ["full_attention", "linear_attention"]})", "linear_attention"},
+           {"qwen3", R"({"use_sliding_window": false})", "layer_types"},
+           {"qwen3", R"({"rope_parameters": {"llama_4_scaling_beta": 0.1}})", "llama_4_scaling_beta"},
+           {"phi3", R"({"rope_parameters": {"long_factor": [1]}})", "long_factor"},
+           {"phi3", R"({"auto_map": {"AutoModelForCausalLM": "own.Model"}})", "auto_map"},
+           {"smollm3", R"({"no_rope_layers": [1]})", "no_rope_layers"},
            {"llama", R"({"residual_multiplier": 0.2})", "residual_multiplier"},
            {"llama", R"({"rope_theta": 7})", "rope_theta"},
            {"llama", R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
@@ -149,6 +162,63 @@ TEST_F(Folders, SettingsThatAreNotImplementedAreNamed) {
            {"llama", R"({"quantization_config": {"bits": 4}})", "quantization_config"}}) {
     EXPECT_TRUE(refused(with_config(name, patch), {"config.json", word}));
   }
+}
+
+TEST_F(Folders, OlderSpellingsOfNewerFamiliesMeanTheSame) {
+  for (const auto& [name, patch] : std::initializer_list<std::array<std::string, 2>>{
+           {"gemma3",
+            R"({"rope_parameters": null, "rope_theta": 200, "rope_local_base_freq": 20, "layer_types": null,
+                          "sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 2}})"},
+           {"qwen3", R"({"layer_types": null})"},
+           {"smollm3", R"({"layer_types": null, "no_rope_layers": null})"},
+           {"phi3", R"({"rope_parameters": {"rope_type": null, "type": "su"},
+                        "auto_map": {"AutoModelForCausalLM": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM"}})"}})
+    EXPECT_EQ(logits_of(with_config(name, patch)), logits_of(fixture(name))) << name;
+}
+
+// The expected values are those of `transformers`' config classes.
+TEST_F(Folders, AnAbsentKeyTakesItsDefault) {
+  const auto config = [&](const std::string& keys) {
+    return read_config_json(write("config.json", "{" + keys + "}")).config;
+  };
+  for (const auto& [type, parameters] : {std::pair{"llama", 6'738'415'616.0},
+                                         {"mistral", 7'241'732'096.0},
+                                         {"phi3", 3'821'079'552.0},
+                                         {"smollm3", 3'075'098'624.0},
+                                         {"gemma3_text", 2'628'658'432.0},
+                                         {"qwen3", 12'049'461'248.0}})
+    EXPECT_EQ(config(fmt::format(R"("model_type": "{}")", type)).parameter_count(), parameters) << type;
+  EXPECT_EQ(config(R"("model_type": "mistral")").sliding_window, 4096);
+  EXPECT_EQ(config(R"("model_type": "mistral", "sliding_window": null)").sliding_window, 0);
+  EXPECT_EQ(config(R"("model_type": "qwen2", "num_attention_heads": 64)").kv_heads, 32);
+  const TransformerConfig qwen = config(R"("model_type": "qwen2", "use_sliding_window": true)");
+  EXPECT_EQ(layer_spec(qwen, 27).attention.window, 0);
+  EXPECT_EQ(layer_spec(qwen, 28).attention.window, 4096);
+  remove(with_config("llama", R"({"eos_token_id": null})") / "generation_config.json");
+  EXPECT_EQ(ModelFolder(at("model")).end_tokens(), std::vector{2});
+}
+
+TEST_F(Folders, AGemmaThatTakesImagesGivesItsTextModel) {
+  const Json text = read_json_object(copy_fixture("gemma3", "model") / "config.json");
+  write("model/config.json", Json{{"model_type", "gemma3"},
+                                  {"text_config", text},
+                                  {"vision_config", {{"patch_size", 14}}},
+                                  {"boi_token_index", 7}}
+                                 .dump());
+  rename_tensors(at("model/model.safetensors"),
+                 [](const std::string& name) { return "language_model." + name; });
+  EXPECT_EQ(logits_of(at("model")), logits_of(fixture("gemma3")));
+  EXPECT_TRUE(mentions(ModelFolder(at("model")).notes().at(0), {"images"}));
+}
+
+TEST_F(Folders, PythonsInfinityIsKeptButIsNoNumber) {
+  const std::string rest = read_text(copy_fixture("llama", "model") / "config.json").substr(1);
+  write("model/config.json", R"({"patience": Infinity, "_why": "NaN \" Infinity",)" + rest);
+  save_model(*load_model(at("model")), at("saved"), {.extras = ModelFolder(at("model")).extras()});
+  EXPECT_EQ(read_json_object(at("saved/config.json"))["patience"], Json({{"__float__", "Infinity"}}));
+  EXPECT_EQ(read_json_object(at("saved/config.json"))["_why"], "NaN \" Infinity");
+  write("model/config.json", R"({"rope_theta": NaN,)" + rest);
+  EXPECT_TRUE(refused(at("model"), {"rope_theta", "NaN"}));
 }
 
 TEST_F(Folders, SettingsThatAreNotAppliedAreNoted) {
@@ -190,6 +260,13 @@ TEST_F(Folders, PickledWeightsAndLfsPointersSayWhatToFetch) {
   EXPECT_TRUE(refused(at("model"), {"model.safetensors", "git lfs pull"}));
   std::filesystem::rename(at("model/model.safetensors"), at("model/pytorch_model.bin"));
   EXPECT_TRUE(refused(at("model"), {"pytorch_model.bin", "model.safetensors"}));
+}
+
+TEST_F(Folders, WhatIsSavedMeansTheSame) {
+  for (const std::string& name : kFixtureModels) {
+    save_model(*load_model(fixture(name)), at(name));
+    EXPECT_EQ(logits_of(at(name)), logits_of(fixture(name))) << name;
+  }
 }
 
 TEST_F(Folders, VersionOneStillOpens) {

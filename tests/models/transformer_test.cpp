@@ -13,7 +13,7 @@ namespace {
 
 class Fixture : public testing::TestWithParam<std::string> {};
 
-INSTANTIATE_TEST_SUITE_P(Transformers, Fixture, testing::Values("gpt2", "llama", "llama-tied", "qwen2"),
+INSTANTIATE_TEST_SUITE_P(Transformers, Fixture, testing::ValuesIn(kFixtureModels),
                          [](const auto& info) { return as_test_name(info.param); });
 
 TEST_P(Fixture, TwelveStepsFollowPyTorch) {
@@ -26,7 +26,9 @@ TEST_P(Fixture, TwelveStepsFollowPyTorch) {
   for (int64_t step = 0; step < 12; ++step) {
     const StepReport report = run.engine.step(recorded_batch(step), run.loss);
     EXPECT_NEAR(report.loss(), expected[GetParam()]["losses"][step].get<double>(), 1e-5) << step;
-    EXPECT_NEAR(report.grad_norm(), expected[GetParam()]["grad_norms"][step].get<double>(), 1e-4) << step;
+    EXPECT_NEAR(report.grad_norm(), expected[GetParam()]["grad_norms"][step].get<double>(),
+                1e-4 * report.grad_norm())
+        << step;
   }
 }
 

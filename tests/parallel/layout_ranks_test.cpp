@@ -26,14 +26,14 @@ void expect_close(const Trace& found, const Trace& expected, double tolerance) {
 
 TEST(RanksInLayouts, EachTrainsAlikeInFp32) {
   const int ranks = World().size();
-  for (const Architecture arch : {Architecture::gpt2, Architecture::llama}) {
+  for (const Architecture arch : {Architecture::gpt2, Architecture::gemma3}) {
     // The key bias's gradient is pure rounding noise, which a smaller AdamW epsilon would amplify into
     // full-size updates.
     EngineOptions options{.precision = Precision("fp32"), .optimizer = {.epsilon = 1e-5}, .micro_batch = 2};
     const Trace expected = trained(awkward_model(arch, ranks), options);
     for (const Layout& layout : every_layout(ranks)) {
       options.layout = layout;
-      options.layout.recompute = arch == Architecture::llama;
+      options.layout.recompute = arch != Architecture::gpt2;
       SCOPED_TRACE(describe(options.layout, ranks));
       expect_close(trained(awkward_model(arch, ranks), options), expected, 1e-5);
     }

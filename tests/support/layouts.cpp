@@ -5,7 +5,7 @@
 namespace mantissa::test {
 
 TransformerConfig awkward_model(Architecture arch, int ranks) {
-  const bool llama = arch == Architecture::llama;
+  const bool llama = arch != Architecture::gpt2;
   TransformerConfig config{.arch = arch,
                            .layers = 2,
                            .heads = (llama ? 2 : 1) * int64_t{ranks},
@@ -18,6 +18,8 @@ TransformerConfig awkward_model(Architecture arch, int ranks) {
     config.kv_heads = ranks;
     config.head_size = 8;
   }
+  if (arch > Architecture::llama) config.sliding_window = 5;
+  if (arch == Architecture::phi3) config.rotary_share = 0.5;
   return config;
 }
 

@@ -53,6 +53,7 @@ Workspace::Workspace() {
 Workspace::~Workspace() { remove_all(root_); }
 
 std::filesystem::path Workspace::write(const std::string& name, const std::string& content) const {
+  create_directories(at(name).parent_path());
   std::ofstream(at(name), std::ios::binary) << content;
   return at(name);
 }

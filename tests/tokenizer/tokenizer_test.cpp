@@ -1,5 +1,6 @@
 #include <random>
 
+#include "core/check.h"
 #include "tests/support/workspace.h"
 #include "tokenizer/tokenizer.h"
 
@@ -17,7 +18,8 @@ const Json& expected() {
 
 class Style : public testing::TestWithParam<std::string> {};
 
-INSTANTIATE_TEST_SUITE_P(Tokenizers, Style, testing::Values("gpt2", "smollm", "qwen2", "llama3"),
+INSTANTIATE_TEST_SUITE_P(Tokenizers, Style,
+                         testing::Values("gpt2", "smollm", "qwen2", "llama3", "llama2", "mistral", "gemma"),
                          [](const auto& info) { return info.param; });
 
 TEST_P(Style, GivesTheIdsOfTheTokenizersLibrary) {
@@ -26,7 +28,9 @@ TEST_P(Style, GivesTheIdsOfTheTokenizersLibrary) {
     EXPECT_EQ(tokenizer.encode(expected()["texts"][index].get<std::string>()),
               expected()[GetParam()][index].get<Ids>())
         << index;
-  EXPECT_EQ(tokenizer.prompt_prefix(), GetParam() == "llama3" ? Ids{0} : Ids());
+  const std::map<std::string, Ids> prefixes{
+      {"llama3", {0}}, {"llama2", {1}}, {"mistral", {1}}, {"gemma", {1}}};
+  EXPECT_EQ(tokenizer.prompt_prefix(), prefixes.contains(GetParam()) ? prefixes.at(GetParam()) : Ids());
 }
 
 TEST_P(Style, AnyBytesComeBack) {
@@ -36,6 +40,7 @@ TEST_P(Style, AnyBytesComeBack) {
   for (int trial = 0; trial < 300; ++trial) {
     std::string text(random() % 20, ' ');
     for (char& byte : text) byte = alphabet[random() % alphabet.size()];
+    if (GetParam() == "mistral") text.insert(0, "a");  // Metaspace cannot tell a leading space from its own
     EXPECT_EQ(tokenizer.decode(tokenizer.encode(text)), text);
   }
 }
@@ -43,7 +48,7 @@ TEST_P(Style, AnyBytesComeBack) {
 TEST_P(Style, RunsOfAMillionNeitherOverflowNorStall) {
   const Tokenizer tokenizer = tiny(GetParam());
   for (const char byte : {'a', ' '}) {
-    const std::string text = std::string(1000000, byte) + "x";
+    const std::string text = "x" + std::string(1000000, byte) + "x";
     const Ids ids = tokenizer.encode(text);
     EXPECT_LT(ids.size(), 300000);
     EXPECT_TRUE(tokenizer.decode(ids) == text);
@@ -83,9 +88,10 @@ TEST_F(TokenizerFiles, WhatIsNotImplementedIsNamed) {
            {R"({"model": {"merges": ["a nothing"]}})", "nothing"},
            {R"({"model": {"vocab": {"a": 99999999999}}})", "limit"},
            {R"({"normalizer": {"type": "Precompiled"}})", "Precompiled"},
-           {R"({"pre_tokenizer": {"type": "Metaspace"}})", "Metaspace"},
+           {R"({"pre_tokenizer": {"type": "Whitespace"}})", "Whitespace"},
            {R"({"pre_tokenizer": null})", "ByteLevel"},
-           {R"({"pre_tokenizer": {"type": "Split", "behavior": "Removed"}})", "Removed"},
+           {R"({"pre_tokenizer": {"type": "Split", "pattern": {"String": "a"}, "behavior": "Doubled"}})",
+            "Doubled"},
            {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "(a"}}})", "(a"},
            {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "[a-z&&b]"}}})", "&&"},
            {R"({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "a*"}}})", "no text"},
@@ -96,6 +102,82 @@ TEST_F(TokenizerFiles, WhatIsNotImplementedIsNamed) {
     const auto file = write("tokenizer.json", json.dump());
     EXPECT_TRUE(fails_with({"tokenizer.json", word}, [&] { return Tokenizer(file); }));
   }
+}
+
+TEST(Tokenizers, UnknownCharactersFuse) {
+  for (size_t index = 0; index < expected()["texts"].size(); ++index)
+    EXPECT_EQ(tiny("unknowns").encode(expected()["texts"][index].get<std::string>()),
+              expected()["unknowns"][index].get<Ids>())
+        << index;
+}
+
+TEST(Tokenizers, OnlyAWholeTextLosesItsFirstSpace) {
+  const Ids ids = tiny("llama2").encode("The mill");
+  EXPECT_EQ(tiny("llama2").decode(ids), "The mill");
+  EXPECT_EQ(tiny("llama2").decode_continuation(ids), " The mill");
+}
+
+TEST_F(TokenizerFiles, EverySplitBehavesAsInTheTokenizersLibrary) {
+  Json json = read_json_object(fixture("tokenizers/gpt2.json"));
+  for (const Json& split : expected()["splits"]) {
+    json["pre_tokenizer"] = split["pre_tokenizer"];
+    EXPECT_EQ(
+        Tokenizer(write("tokenizer.json", json.dump())).encode(expected()["texts"][0].get<std::string>()),
+        split["ids"].get<Ids>())
+        << split["pre_tokenizer"];
+  }
+}
+
+TEST_F(TokenizerFiles, VocabAndMergesMakeTheTokenizerOfTheirClass) {
+  for (const auto& [style, kind] : {std::pair{"gpt2", "GPT2Tokenizer"}, {"qwen2", "Qwen2TokenizerFast"}}) {
+    const Json model = read_json_object(fixture(fmt::format("tokenizers/{}.json", style)))["model"];
+    std::string merges = "#version: 0.2\r\n";
+    for (const Json& merge : model["merges"])
+      merges += (merge.is_string() ? merge.get<std::string>()
+                                   : merge[0].get<std::string>() + " " + merge[1].get<std::string>()) +
+                "\r\n";
+    write("model/vocab.json", model["vocab"].dump());
+    write("model/merges.txt", merges + "\r\n");
+    write("model/tokenizer_config.json",
+          Json{{"tokenizer_class", kind}, {"bos_token", "<|end|>"}, {"add_bos_token", true}}.dump());
+    const Tokenizer tokenizer = Tokenizer::of_folder(at("model"));
+    for (size_t index = 0; index < expected()["texts"].size(); ++index)
+      EXPECT_EQ(tokenizer.encode(expected()["texts"][index].get<std::string>()),
+                expected()[style][index].get<Ids>())
+          << style << index;
+    EXPECT_EQ(tokenizer.prompt_prefix(), Ids{0});
+  }
+  write("model/tokenizer_config.json", R"({"tokenizer_class": "BartTokenizer"})");
+  EXPECT_TRUE(fails_with({"tokenizer_class"}, [&] { Tokenizer::of_folder(at("model")); }));
+}
+
+TEST_F(TokenizerFiles, AddedTokensCountWhereverTheyAreRecorded) {
+  write("model/tokenizer.json", read_text(fixture("tokenizers/gpt2.json")));
+  const auto next = static_cast<int32_t>(tiny("gpt2").size());
+  for (const auto& [file, content] : std::initializer_list<std::array<std::string, 2>>{
+           {"tokenizer_config.json",
+            fmt::format(R"({{"added_tokens_decoder": {{"{}": {{"content": "<new>"}}}}}})", next)},
+           {"tokenizer_config.json", R"({"extra_special_tokens": ["<new>"]})"},
+           {"added_tokens.json", fmt::format(R"({{"<new>": {}}})", next)},
+           {"special_tokens_map.json", R"({"pad_token": {"content": "<new>"}})"}}) {
+    write("model/" + file, content);
+    EXPECT_EQ(Tokenizer::of_folder(at("model")).encode("<new><|end|>"), (Ids{next, 0})) << content;
+    remove(at("model/" + file));
+  }
+  write("model/added_tokens.json", R"({"<new>": 5})");
+  EXPECT_TRUE(fails_with({"<new>", "not free"}, [&] { Tokenizer::of_folder(at("model")); }));
+}
+
+TEST_F(TokenizerFiles, TheClassOverridesTheFileAsInTransformers) {
+  write("model/tokenizer.json", read_text(fixture("tokenizers/gpt2.json")));
+  write("model/tokenizer_config.json", R"({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true})");
+  EXPECT_EQ(Tokenizer::of_folder(at("model")).encode("mill"), tiny("gpt2").encode(" mill"));
+  // Llama's class puts no space after a special token, but Phi-3 follows its file.
+  write("model/tokenizer.json", read_text(fixture("tokenizers/llama2.json")));
+  write("model/tokenizer_config.json", R"({"tokenizer_class": "LlamaTokenizer"})");
+  EXPECT_EQ(Tokenizer::of_folder(at("model")).encode("a<|end|>mill"), tiny("mistral").encode("a<|end|>mill"));
+  write("model/config.json", R"({"model_type": "phi3"})");
+  EXPECT_EQ(Tokenizer::of_folder(at("model")).encode("a<|end|>mill"), tiny("llama2").encode("a<|end|>mill"));
 }
 
 TEST_F(TokenizerFiles, ABomAndCrlfChangeNothing) {
