@@ -64,7 +64,7 @@ Result measure(const Arguments& arguments, const World& world) {
   double bytes = estimates::evaluation_bytes(work, device);
   if (reference_folder) {
     require_teacher_fits("--reference", *reference_folder, config.vocab, context);
-    require_same_tokens("--reference", *reference_folder, folder);
+    require_same_tokens("--reference", *reference_folder, &folder);
     work = {reference_folder->config(), Precision("fp32"), context, pass};
     work.frozen = estimates::Frozen::of(*reference_folder);
     bytes += estimates::evaluation_bytes(work, device);

@@ -197,7 +197,7 @@ Command quantize_command() {
       flag("--damping", "X",
            "for gptq, yaqa and sparsegpt, as a share of the inputs' mean square (default: 0.01)",
            arguments->damping),
-      flag("--no-activation-order", "gptq takes the channels as they come, not the busiest first",
+      flag("--no-activation-order", "gptq and yaqa take the channels as they come, not the busiest first",
            arguments->in_order),
       flag("--smoothing", "ALPHA",
            "how much of the activations' range smoothquant moves to the weights (default: each layer's best)",

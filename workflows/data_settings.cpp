@@ -76,7 +76,7 @@ TextFormat text_format_of(const ModelFolder* folder) {
   if (folder == nullptr) return {};
   require(folder->takes_text(),
           "{} has a vocabulary of {} but no tokenizer.json, so text has no tokens for it; copy that file "
-          "into it, or give token files",
+          "into it, make one by saving the tokenizer with `transformers`, or give token files",
           folder->path(), folder->config().vocab);
   Tokenizer tokenizer = folder->tokenizer();
   try {

@@ -142,15 +142,20 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device, const 
           "`epochs` must be above 0 and at most 1e9, not {}", config.epochs());
   require(!config.has_init() || !config.has_tokenizer(),
           "`tokenizer` is for a new model, and the one in `init` has its own; leave it out");
+  if (config.has_teacher()) teacher.emplace(open_model(config.teacher()));
   if (config.has_init()) {
     model = folder.emplace(init != nullptr ? *init : open_model(config.init())).config();
     require_agreement(config, model);
     if (!lora) folder = folder->unpacked();
   } else if (config.has_tokenizer()) {
+    model = new_model(config);
+    // A teacher often has more rows than its tokenizer has tokens.
+    if (teacher && !config.has_vocab()) model.vocab = teacher->config().vocab;
+
     model = folder
                 .emplace(init != nullptr ? *init
-                                         : ModelFolder::with_tokenizer(config.tokenizer(), new_model(config),
-                                                                       config.has_vocab()))
+                                         : ModelFolder::with_tokenizer(config.tokenizer(), model,
+                                                                       config.has_vocab() || teacher))
                 .config();
   } else {
     model = new_model(config);
@@ -162,9 +167,10 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device, const 
   require(config.batch() >= 1, "`batch` must be at least 1, not {}", config.batch());
   require(windows.context >= 1, "`context` must be at least 1, not {}", windows.context);
   require_input_kept(config);
-  if (config.has_teacher())
-    require_teacher_fits("`teacher`", teacher.emplace(open_model(config.teacher())), model.vocab,
-                         windows.context);
+  if (teacher) {
+    require_same_tokens("`teacher`", *teacher, folder ? &*folder : nullptr);
+    require_teacher_fits("`teacher`", *teacher, model.vocab, windows.context);
+  }
   run.engine.layout.validate(ranks, model.attention_heads().keys);
 }
 

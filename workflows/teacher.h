@@ -10,8 +10,8 @@ namespace mantissa {
 // messages.
 void require_teacher_fits(std::string_view setting, const ModelFolder& teacher, int64_t vocab,
                           int64_t context);
-// Throws if both have tokenizers, and an id means different things to them.
-void require_same_tokens(std::string_view setting, const ModelFolder& teacher, const ModelFolder& student);
+// Throws if an id may mean different things to the two. `student` is null for a new model of bytes.
+void require_same_tokens(std::string_view setting, const ModelFolder& teacher, const ModelFolder* student);
 
 class Teacher {
  public:

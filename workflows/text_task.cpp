@@ -58,10 +58,14 @@ std::string note_on_unpacking(const RunPlan& plan) {
   }
   if (kept == 0)
     return message(
-        "`init` is not packed as `precision` rounds, so its dequantised weights are rounded again");
+        "`init` is packed in another format than that of `precision`, or with reordered inputs, so its "
+        "dequantised weights are rounded again");
   return message(
-      "{} of {} start as they are packed in `init`, and keep its scales in place of the preset's: {}", kept,
-      counted(std::ssize(formats), "layer"), format);
+      "{} of {} start as they are packed in `init`, and keep its scales in place of the preset's: {}{}", kept,
+      counted(std::ssize(formats), "layer"), format,
+      kept < std::ssize(formats)
+          ? with_settings(". The others are rounded by the preset, unless `exclude` names them")
+          : "");
 }
 
 // Escapes the text as JSON does, so that it stays on one line, and drops its middle if it is long.
@@ -88,8 +92,13 @@ TextInputs::TextInputs(const TrainConfig& config, const World& world, Device dev
             config.init());
     feedback.note(note_on_unpacking(plan));
   }
+  bool slides = false;
+  for (int64_t layer = 0; layer < plan.model.layers; ++layer)
+    slides |= layer_spec(plan.model, layer).attention.window > 0;
+  if (config.sliding_window() > 0 && !slides)
+    feedback.note(message("`sliding_window` has no effect, because no layer of this model slides"));
   if (!init) init = plan.folder;
-  if (plan.teacher && init) require_same_tokens("`teacher`", *plan.teacher, *init);
+
   // The ranks open the data together, so they must first agree on how much there is to open.
   require_same_on_all_ranks(world, {{"--val-data", config.val_data().empty() ? "not given" : "given"}});
   DataOpener opener(config, plan.model.vocab, init ? &*init : nullptr, world, feedback);

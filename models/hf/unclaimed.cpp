@@ -32,7 +32,7 @@ StoredTensor Unclaimed::claim(const std::string& name, const Shape& shape, std::
   require(type.empty() || tensor.type == type, "{}: the tensor {} is {}, but config.json calls for {}",
           files_->path(), tensor.name, tensor.type, type);
   require(tensor.shape == shape || (tensor.shape.elements() == 1 && shape.elements() == 1),
-          "{}: the tensor {} has the shape {}, but config.json calls for {}", files_->path(), tensor.name,
+          "{}: the tensor {} has the shape {}, but its config calls for {}", files_->path(), tensor.name,
           tensor.shape, shape);
   return tensor;
 }

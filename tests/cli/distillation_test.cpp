@@ -82,11 +82,10 @@ TEST_F(Distillation, QatStartsAtThePackedModelAndEndsAtTheOneThatItPacks) {
                             .json();
     const double before = judged("packed")["kl"];
     EXPECT_NEAR(packed["kl"].get<double>(), before, 1e-6);
-    succeed(launcher + distil(flags + "--steps 0 --out idle") +
-            " && mantissa quantize --model idle/model --out again");
+    const std::string command = fmt::format("{}{}", launcher, distil(flags));
+    succeed(command + "--steps 0 --out idle && mantissa quantize --model idle/model --out again");
     EXPECT_NEAR(judged("again")["kl"].get<double>(), before, 1e-7) << format;
-    const double val_loss =
-        succeed(launcher + distil(flags + "--steps 30 --json --out run")).json()["val_loss"];
+    const double val_loss = succeed(command + "--steps 30 --json --out run").json()["val_loss"];
     succeed(
         "mantissa quantize --model run/model --out tuned && mantissa quantize --model "
         "run/checkpoints/step-00000030 --out middle");
@@ -103,7 +102,15 @@ TEST_F(Distillation, AnotherVocabularyOrTeacherIsRefused) {
     succeed(tiny(fmt::format("--steps 1 --vocab 400 --tokenizer {0} --out {0}-run", style)));
   }
   EXPECT_TRUE(
-      run(tiny("--teacher gpt2-run/model")).refused({"--teacher", "vocabulary of 400", "--tokenizer"}));
+      run(tiny("--teacher gpt2-run/model")).refused({"--teacher", "would read bytes", "--tokenizer"}));
+  EXPECT_TRUE(
+      run(tiny("--teacher gpt2-run/model --tokenizer gpt2 --vocab 401")).refused({"vocabulary of 400"}));
+  succeed(tiny("--steps 1 --vocab 448 --tokenizer gpt2 --out padded") + " && " +
+          tiny("--steps 1 --teacher padded/model --tokenizer padded/model --out student") +
+          " && mantissa train --config student/config.textproto --out again");
+  EXPECT_TRUE(run("rm again/model/tokenizer.json; mantissa eval --model again/model --reference padded/model "
+                  "--data text.txt")
+                  .refused({"only one"}));
   EXPECT_TRUE(
       run(tiny("--teacher gpt2-run/model --vocab 400 --tokenizer qwen2")).refused({"another vocabulary"}));
   EXPECT_TRUE(run("mantissa eval --model qwen2-run/model --reference gpt2-run/model --data text.txt")
