@@ -25,9 +25,15 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 SHAPE = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 352, "pad_token_id": None}
 MODELS: dict[str, dict[str, Any]] = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
-    "llama": {"num_key_value_heads": 2, "intermediate_size": 352, "rope_parameters": LLAMA3_ROPE},
+    "llama": GROUPED | {"rope_parameters": LLAMA3_ROPE},
+    "qwen3": GROUPED | {"head_dim": 64, "rope_parameters": {"rope_type": "yarn", "factor": 4.0}},
+    "gemma3_text": GROUPED | {"head_dim": 64, "sliding_window": 20, "sliding_window_pattern": 2},
+    "mistral": GROUPED | {"sliding_window": 20},
+    "phi3": GROUPED | {"sliding_window": 20},
+    "smollm3": GROUPED,
 }
 ELEMENTS = {
     "bf16": ml_dtypes.bfloat16,

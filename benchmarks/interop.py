@@ -7,6 +7,8 @@ import argparse
 import random
 import tempfile
 from collections.abc import Iterator
+from copy import deepcopy
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,35 @@ from runs import MANTISSA, ROOT, run
 
 TINY_TOKENIZERS = ROOT / "tests" / "fixtures" / "tokenizers"
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 1e3, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0, "original_max_position_embeddings": 64}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1 + i / 32 for i in range(32)], "long_factor": [2.0] * 32}
+LONG: dict[str, object] = {"max_position_embeddings": 1024, "rope_parameters": LONGROPE}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+# Each tiny model's family, tokenizer and settings. A window must outlast the greedy text where llama.cpp lacks it.
+TINY: dict[str, tuple[str, str, dict[str, object]]] = {
+    "llama": ("llama", "llama3", {"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 64}}),
+    "qwen2": ("qwen2", "qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", "qwen2", {"head_dim": 32, "rope_parameters": YARN}),
+    "gemma3": (
+        "gemma3_text",
+        "gemma",
+        {
+            "head_dim": 32,
+            "sliding_window": 8,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": GEMMA_ROPES,
+            "final_logit_softcapping": 10.0,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "mistral": ("mistral", "mistral", {"sliding_window": 100}),
+    "phi3": ("phi3", "llama2", {"sliding_window": 100, "original_max_position_embeddings": 256} | LONG),
+    "phi3-extended": ("phi3", "llama2", {"original_max_position_embeddings": 8} | LONG),
+    "smollm3": ("smollm3", "llama3", {"num_hidden_layers": 4}),
+}
 PROMPT = "The capital of France is"
 
 
@@ -42,6 +73,8 @@ def awkward_texts(prose: str) -> dict[str, str]:
         "٣",
         "<|endoftext|>",
         "<|im_end|>",
+        "</s>",
+        "\u2581",
         "word",
         ".",
     ]
@@ -72,7 +105,7 @@ def token_ids(folders: dict[str, Path], prose: Path, scratch: Path) -> Iterator[
 def losses_and_greedy_text(folders: dict[str, Path], text: Path) -> Iterator[Check]:
     for name, folder in folders.items():
         model = load(folder)
-        yield near(f"{name}'s loss", our_loss(folder, text, 128), their_loss(model, folder, text, 128), 1e-4)
+        yield near(f"{name}'s loss", our_loss(folder, text, 128), their_loss(model, folder, text, 128), 1e-5)
         ours = mantissa("generate", "--model", folder, "--prompt", PROMPT, "--temperature", 0, "--tokens", 48)
         prompt = torch.tensor([ours["prompt_ids"]])
         theirs = model.generate(prompt, do_sample=False, max_new_tokens=48)[0, prompt.shape[1] :].tolist()
@@ -91,6 +124,16 @@ def adapters(folders: dict[str, Path], text: Path, scratch: Path) -> Iterator[Ch
             f"PEFT on our adapter for {name}", our_loss(folder, text, 128, "--adapter", out / "adapter"), theirs, 1e-4
         )
         yield near(f"our merged {name}", our_loss(out / "model", text, 128), theirs, 1e-4)
+        yield near(f"transformers on that {name}", their_loss(load(out / "model"), folder, text, 128), theirs, 1e-4)
+
+
+def new_models(text: Path, scratch: Path) -> Iterator[Check]:
+    for family in ("qwen3", "gemma3"):
+        out, tokenizer = scratch / f"new-{family}", scratch / family
+        training = ["--arch", family, "--tokenizer", tokenizer, "--sliding-window", 20, "--context", 128, "--steps", 9]
+        mantissa("train", "--data", text, "--warmup", 0, "--batch", 2, "--eval-tokens", 1, "--out", out, *training)
+        theirs = their_loss(load(out / "model"), tokenizer, text, 128)
+        yield near(f"transformers on our new {family}", our_loss(out / "model", text, 128), theirs, 1e-5)
 
 
 def packed_folders(name: str, folder: Path, recipes: list[str], text: Path, scratch: Path) -> Iterator[Check]:
@@ -126,16 +169,16 @@ def main() -> None:
         scratch = Path(temporary)
         _, text = split_text(arguments.text, scratch, 6000)
         published = {"gpt2": download(GPT2), "distilgpt2": download(DISTILGPT2), "smollm2": download(SMOLLM2)}
-        rope = {**LLAMA3_ROPE, "original_max_position_embeddings": 64}
+
         tiny = {
-            "llama": random_model(scratch / "llama", "llama", TINY_TOKENIZERS / "llama3.json", rope_parameters=rope),
-            "qwen2": random_model(scratch / "qwen2", "qwen2", TINY_TOKENIZERS / "qwen2.json", tie_word_embeddings=True),
+            name: random_model(scratch / name, family, TINY_TOKENIZERS / f"{tokenizer}.json", **deepcopy(settings))
+            for name, (family, tokenizer, settings) in TINY.items()
         }
         sections = {
             "tokens": token_ids(
                 {"gpt2": published["gpt2"], "smollm2": published["smollm2"]} | tiny, arguments.text, scratch
             ),
-            "models": losses_and_greedy_text(published | tiny, text),
+            "models": chain(losses_and_greedy_text(published | tiny, text), new_models(text, scratch)),
             "chats": chats_and_documents(published, arguments.text, scratch),
             "adapters": adapters({"distilgpt2": published["distilgpt2"]} | tiny, text, scratch),
             "packed": compressed_tensors(published["smollm2"], tiny["llama"], text, scratch),

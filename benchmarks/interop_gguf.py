@@ -53,6 +53,8 @@ def greedy_text(name: str, model: Path, kind: str, scratch: Path) -> Check:
         file,
         "-p",
         PROMPT,
+        "-c",
+        256,
         "-n",
         24,
         "--temp",
@@ -82,7 +84,7 @@ def k_quants(name: str, model: Path, text: Path, scratch: Path) -> Iterator[Chec
             ours = export(model, kind, scratch / "ours.gguf", *flags)
             (own, divergence), size = quality(ours, logits), tensor_bytes(ours) / tensor_bytes(scratch / "theirs.gguf")
             yield (
-                own <= 1.01 * peer and size <= 1,
+                divergence <= 1.01 * peer_divergence and size <= 1,
                 (
                     f"{name} in {kind}{' with --data' if flags else ''}: perplexity {own:.2f}, "
                     f"llama-quantize's {peer:.2f}, f16's {exact:.2f}; "

@@ -51,7 +51,7 @@ def random_model(folder: Path, family: str, tokenizer: Path, **settings: object)
     torch.manual_seed(0)
     shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "max_position_embeddings": 256}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.AutoConfig.for_model(family, vocab_size=448, **shape, **heads, **settings)
+    config = transformers.AutoConfig.for_model(family, vocab_size=448, pad_token_id=None, **(shape | heads | settings))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         parameter.data += 0.06 * torch.randn_like(parameter)
