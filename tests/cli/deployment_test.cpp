@@ -82,7 +82,8 @@ TEST_F(Deployment, AShardedQatRunExportsWithItsValidationLoss) {
           .json()["val_loss"];
   const Json report =
       run("mantissa quantize --model run/model --format int4 --method rtn --out packed --json").json();
-  EXPECT_EQ(report["notes"].dump().find("QAT"), std::string::npos);
+  EXPECT_EQ(report["notes"],
+            Json::array({"vLLM has Marlin kernels only for whole rows and for groups of 32, 64 or 128"}));
   EXPECT_EQ(report["bits_per_weight"], 6);
   EXPECT_NEAR(loss("packed"), validated, 1e-6);
   EXPECT_NEAR(loss("packed --kv-cache fp8"), validated, 0.05);
