@@ -81,7 +81,7 @@ std::string with_floats_tagged(std::string_view text) {
 }  // namespace
 
 Json read_python_json_object(const std::filesystem::path& path) {
-  return parse_json_object(with_floats_tagged(read_file(path, kMaxJsonBytes)), path);
+  return parse_python_json_object(read_file(path, kMaxJsonBytes), path);
 }
 
 Json parse_python_json_object(std::string_view text, const std::filesystem::path& origin) {

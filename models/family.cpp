@@ -12,6 +12,13 @@ std::span<const Family> families() {
   return kFamilies;
 }
 
+bool has_window(const TransformerConfig& config) {
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    if (layer_spec(config, layer).attention.window > 0) return true;
+  }
+  return false;
+}
+
 std::vector<int64_t> NamedParameter::rows_of_parts(size_t count) const {
   return count > 1 ? parameter->split()->sections : std::vector{parameter->shape()[0]};
 }

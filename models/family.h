@@ -93,6 +93,9 @@ inline LayerSpec layer_spec(const TransformerConfig& config, int64_t index) {
   return family_of(config.arch).layer(config, index);
 }
 
+// Whether any layer attends only within the config's window.
+bool has_window(const TransformerConfig& config);
+
 // A parameter, and its row in the family's table of modules.
 struct NamedParameter {
   Parameter* parameter;

@@ -38,7 +38,7 @@ const FixedGrid::Placed& FixedGrid::placed_on(Device device) const {
 QuantizedTensor FixedGrid::round(const Tensor& values, const Tensor& non_finite) const {
   const Placed& grid = placed_on(values.device());
   const Tensor elements = kernels::dequantize(grid.steps);
-  // A product with the reciprocal would break some ties otherwise than other tools do.
+  // Divide, as other tools do: multiplying by the reciprocal would round some ties the other way.
   kernels::binary(kernels::Binary::divide, values, elements, elements);
   if (grid.offsets.defined())
     kernels::binary(kernels::Binary::add, elements, kernels::dequantize(grid.offsets), elements);

@@ -8,8 +8,8 @@
 
 namespace mantissa {
 
-// Says where `transformers` or vLLM cannot load the folder of a compressed model, or run it otherwise than
-// Mantissa.
+// Says where `transformers` or vLLM cannot load the folder of a compressed model, or would compute other
+// results than Mantissa.
 std::vector<std::string> notes_on_other_engines(const LanguageModel& model, const LayerFormat& format);
 
 }  // namespace mantissa

@@ -40,7 +40,10 @@ class Decoder {
   }
 
   std::string text_of(std::string spelling) const {
-    if (is_byte_level_) return bytes_spelled_by(spelling).empty() ? spelling : bytes_spelled_by(spelling);
+    if (is_byte_level_) {
+      std::string bytes = bytes_spelled_by(spelling);
+      return bytes.empty() ? spelling : bytes;
+    }
     for (const auto& [from, to] : replacements_) spelling = replaced(spelling, from, to);
     return spelling;
   }

@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "core/named_table.h"
+#include "models/family.h"
 
 namespace mantissa {
 namespace {
@@ -159,6 +160,8 @@ std::vector<std::string> notes_on_idle_settings(const TrainConfig& config, const
   notes.idle_if(!config.lora_layers().empty() && !plan.lora, "lora_layers",
                 "there is no `lora`, so every weight is trained");
   notes.idle_if(config.keep_zeros() && !config.has_init(), "keep_zeros", "a new model has no zeros to keep");
+  notes.idle_if(config.sliding_window() > 0 && !has_window(plan.model), "sliding_window",
+                "no layer of this model slides");
   note_schedule(config, precisions, notes);
   note_settling(config, precisions, notes);
   note_layout(config, plan, notes);

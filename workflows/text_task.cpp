@@ -5,7 +5,6 @@
 #include "analysis/estimates/memory.h"
 #include "autograd/linear_op.h"
 #include "autograd/parameter_storage.h"
-#include "autograd/precision_plan.h"
 #include "chat/chat_template.h"
 #include "chat/jinja/strings.h"
 #include "core/check.h"
@@ -15,6 +14,7 @@
 #include "core/text.h"
 #include "kernels/threads.h"
 #include "models/family.h"
+#include "models/hf/qat_scales.h"
 #include "parallel/together.h"
 #include "precision/fixed_grid.h"
 #include "precision/packed_weight.h"
@@ -50,9 +50,8 @@ std::string note_on_unpacking(const RunPlan& plan) {
   int64_t kept = 0;
   std::string format;
   for (const Parameter* weight : model->parameters()) {
-    const auto& grid = ParameterStorage::grid(*weight);
-    const auto found = formats.find(layer_name(*weight));
-    if (!grid || found == formats.end() || found->second.weights != grid->scales().spec) continue;
+    const FixedGrid* grid = kept_grid(*weight, formats);
+    if (grid == nullptr) continue;
     format = describe(grid->scales().spec);
     ++kept;
   }
@@ -92,11 +91,6 @@ TextInputs::TextInputs(const TrainConfig& config, const World& world, Device dev
             config.init());
     feedback.note(note_on_unpacking(plan));
   }
-  bool slides = false;
-  for (int64_t layer = 0; layer < plan.model.layers; ++layer)
-    slides |= layer_spec(plan.model, layer).attention.window > 0;
-  if (config.sliding_window() > 0 && !slides)
-    feedback.note(message("`sliding_window` has no effect, because no layer of this model slides"));
   if (!init) init = plan.folder;
 
   // The ranks open the data together, so they must first agree on how much there is to open.

@@ -23,8 +23,8 @@ TransformerConfig read_llama_config(ConfigKeys& keys, Architecture arch, const L
 // Leaves out the biases and the window, which only some relatives have.
 Json write_llama_config(const TransformerConfig& config, const char* class_name);
 
-// Llama's layer, with the config's window if the layer slides. It does so `by_default`, unless the config
-// lists the layers.
+// Llama's layer, with the config's window if the layer slides. `slides_by_default` decides that, unless the
+// config lists the layers.
 LayerSpec llama_layer(const TransformerConfig& config, int64_t index, bool slides_by_default = true);
 // Also refuses the biases that the family cannot choose.
 void validate_llama(const TransformerConfig& config, bool has_attention_bias, bool has_mlp_bias);

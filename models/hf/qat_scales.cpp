@@ -25,14 +25,21 @@ std::vector<std::pair<StoredTensor, Tensor>> arrays_of(const std::string& layer,
 
 }  // namespace
 
+const FixedGrid* kept_grid(const Parameter& weight, const LayerFormats& formats) {
+  const FixedGrid* grid = ParameterStorage::grid(weight).get();
+  const auto format = formats.find(layer_name(weight));
+  return grid != nullptr && format != formats.end() && format->second.weights == grid->scales().spec
+             ? grid
+             : nullptr;
+}
+
 bool save_qat_scales(const Module& model, const LayerFormats& formats, const std::filesystem::path& folder) {
   std::vector<StoredTensor> stored;
   std::vector<Tensor> contents;
   for (const Parameter* weight : model.parameters()) {
-    const auto& grid = ParameterStorage::grid(*weight);
-    const auto format = formats.find(layer_name(*weight));
-    if (!grid || format == formats.end() || format->second.weights != grid->scales().spec) continue;
-    for (const auto& [tensor, content] : arrays_of(format->first, grid->scales())) {
+    const FixedGrid* grid = kept_grid(*weight, formats);
+    if (grid == nullptr) continue;
+    for (const auto& [tensor, content] : arrays_of(layer_name(*weight), grid->scales())) {
       stored.push_back(tensor);
       contents.push_back(content);
     }

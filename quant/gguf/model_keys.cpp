@@ -59,15 +59,6 @@ void add_window(const TransformerConfig& config, const Keys& keys) {
   keys.add("rope.freq_base_swa", static_cast<float>(config.sliding_rope_theta));
 }
 
-// The length up to which attention without a window gives the model's results.
-int64_t context_without_window(const TransformerConfig& config) {
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    if (layer_spec(config, layer).attention.window > 0)
-      return std::min(config.sliding_window, config.context);
-  }
-  return config.context;
-}
-
 TensorEntry divisors(const char* name, TransformerConfig config, RopeVariant variant) {
   const std::vector<double> scaled = rope_frequencies(config, variant);
   config.rope_scaling = {};
@@ -86,7 +77,9 @@ std::vector<std::string> add_architecture(const TransformerConfig& config, Metad
   if (family.require_fits != nullptr) family.require_fits(config);
   const Keys keys{metadata, family.architecture};
   const Heads heads = config.attention_heads();
-  const int64_t context = family.slides ? config.context : context_without_window(config);
+  // Attention without the window gives the model's results only up to the window's length.
+  const int64_t context =
+      !family.slides && has_window(config) ? std::min(config.sliding_window, config.context) : config.context;
   metadata.add("general.architecture", family.architecture);
   keys.add("block_count", config.layers);
   keys.add("context_length", context);

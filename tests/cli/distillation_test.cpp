@@ -122,6 +122,11 @@ TEST_F(Distillation, AnotherVocabularyOrTeacherIsRefused) {
                   .refused({"--teacher"}));
 }
 
+TEST_F(Distillation, AWindowThatNoLayerHasIsNoted) {
+  EXPECT_TRUE(mentions(succeed(tiny("--arch smollm3 --sliding-window 4 --steps 1 --out run")).err,
+                       {"--sliding-window has no effect"}));
+}
+
 TEST_F(Distillation, VersionTwoOfAFolderKeepsItsScales) {
   succeed(fmt::format("mantissa quantize --model {} --out packed", fixture("v2/qat")));
   EXPECT_NEAR(loss_of(*load_model(at("packed")), recorded_batch(0)),
