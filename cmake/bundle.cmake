@@ -27,7 +27,8 @@ foreach(program mantissa mantissa_gpu_tests mantissa_bandwidth mantissa_step)
   # These objects come first, so the linker takes no kernel from the library's archive.
   add_executable(${program}_bundled EXCLUDE_FROM_ALL ${sources} $<TARGET_OBJECTS:mantissa_bundle_kernels>)
   target_link_libraries(${program}_bundled PRIVATE ${libraries})
-  set_target_properties(${program}_bundled PROPERTIES OUTPUT_NAME ${program} LINKER_LANGUAGE CXX
+  # The file keeps the suffix. With the program's own name, Ninja would build it in place of that program.
+  set_target_properties(${program}_bundled PROPERTIES LINKER_LANGUAGE CXX
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bundle" EXPORT_COMPILE_COMMANDS OFF)
   add_dependencies(mantissa_bundle ${program}_bundled)
 endforeach()

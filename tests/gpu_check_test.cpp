@@ -149,7 +149,8 @@ TEST_F(Architectures, OnlyTheBundleCompilesForAmpereAndAda) {
   if (kernels.status != 0) GTEST_SKIP() << "this is no Ninja build with CUDA and the benchmarks";
   EXPECT_TRUE(mentions(kernels.out, {"sm_80", "sm_89", "[compute_90,sm_90]", "--fmad=false"}));
   EXPECT_TRUE(mentions(commands_of("mantissa_bundle").out, {"mantissa_bundle_kernels"}));
-  EXPECT_FALSE(mentions(commands_of("all").out, {"mantissa_bundle_kernels"}));
+  for (const char* target : {"all", "mantissa", "mantissa_gpu_tests", "mantissa_bandwidth", "mantissa_step"})
+    EXPECT_FALSE(mentions(commands_of(target).out, {"mantissa_bundle_kernels"})) << target;
 }
 
 }  // namespace
