@@ -1,53 +1,90 @@
-"""The peer of `mantissa_step`: GPT-2 under torch.compile and BF16 autocast. Prints tokens a second and peak bytes."""
+"""The peer of `mantissa_step`, under torch.compile and BF16 autocast. Prints tokens a second and peak bytes.
+
+Its residual stream is in BF16, as in our fast presets, because that is faster than autocast's FP32 stream.
+"""
 
 import argparse
 import math
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pytorch_llama import Llama
 from pytorch_step import Gpt, adamw
 
-# Layers, heads, width, context and vocabulary, which is padded for the tensor cores as ours is.
-MODELS = {"tiny": (1, 2, 32, 16, 264), "gpt2-124m": (12, 12, 768, 1024, 50304)}
-STEP_TOKENS = {"tiny": 0, "gpt2-124m": 524288}  # a step has at least one pass
-WARM_UP = 3
-STEPS = 5
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Size(NamedTuple):
+    build: Callable[[int, int], Gpt | Llama]  # from the context and the vocabulary
+    context: int
+    vocab: int  # padded for the tensor cores, as ours is
+    step_tokens: int
+    timed_steps: int
+
+
+MODELS = {
+    "tiny": Size(lambda *ends: Gpt(1, 2, 32, *ends), 16, 264, 16, 5),
+    "gpt2-124m": Size(lambda *ends: Gpt(12, 12, 768, *ends), 1024, 50304, 524288, 3),
+    "llama-1.5b": Size(lambda *ends: Llama(28, 12, 2, 1536, 8960, *ends), 1024, 151936, 524288, 1),
+}
+
+
+def compiled_loss(model: Gpt | Llama) -> Loss:
+    if isinstance(model, Gpt):
+        model.body.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+        return torch.compile(lambda ids, targets: functional.cross_entropy(model(ids).flatten(0, 1), targets.flatten()))
+    # Block by block, as torchtitan does, since the whole model takes minutes to compile.
+    for block in model.blocks:
+        block.compile()
+    head = torch.compile(lambda x, targets: functional.cross_entropy(model.logits(x).flatten(0, 1), targets.flatten()))
+    return lambda ids, targets: head(model.stream(ids), targets)
+
+
+class Trainer:
+    def __init__(self, size: Size, micro_batch: int, fp8: bool, device: str) -> None:
+        with torch.device(device):
+            self.model = size.build(size.context, size.vocab)
+        if fp8:
+            from torchao.float8 import convert_to_float8_training
+
+            convert_to_float8_training(self.model)
+        self.optimizer = adamw(self.model)
+        self.loss = compiled_loss(self.model)
+        passes = math.ceil(size.step_tokens / (micro_batch * size.context))
+        self.batch = torch.randint(size.vocab, (passes, 2, micro_batch, size.context), device=device)
+
+    def tokens_per_second(self, steps: int, passes: int | None = None) -> float:
+        batch = self.batch[:passes]
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            for inputs, targets in batch:
+                with torch.autocast(batch.device.type, torch.bfloat16):
+                    loss = self.loss(inputs, targets)
+                torch.autograd.backward(loss / len(batch))
+            norm = nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+            self.optimizer.step()
+        if not norm.isfinite():
+            raise SystemExit("the gradient is not finite, and such values take less time")
+        return batch[:, 0].numel() * steps / (time.perf_counter() - start)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("micro_batch", type=int)
+    parser.add_argument("--fp8", action="store_true", help="use torchao's FP8 in the blocks' linear layers")
     args = parser.parse_args()
+    size = MODELS[args.model]
     device = "cuda" if torch.cuda.is_available() or args.model != "tiny" else "cpu"
-    *_, context, vocab = MODELS[args.model]
-    model = Gpt(*MODELS[args.model]).to(device)
-    optimizer = adamw(model)
-    passes = max(math.ceil(STEP_TOKENS[args.model] / (args.micro_batch * context)), 1)
-    batch = torch.randint(vocab, (passes, 2, args.micro_batch, context), device=device)
-
-    def loss_of(inputs: Tensor, targets: Tensor) -> Tensor:
-        with torch.autocast(device, torch.bfloat16):
-            return functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
-
-    compiled = torch.compile(loss_of)
-
-    def run(batch: Tensor, steps: int) -> None:
-        for _ in range(steps):
-            optimizer.zero_grad()
-            for inputs, targets in batch:
-                torch.autograd.backward(compiled(inputs, targets) / len(batch))
-            norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-        norm.item()
-
-    run(batch[:2], WARM_UP)
-    start = time.perf_counter()
-    run(batch, STEPS)
-    print(round(batch[:, 0].numel() * STEPS / (time.perf_counter() - start)), torch.cuda.max_memory_allocated())
+    trainer = Trainer(size, args.micro_batch, args.fp8, device)
+    trainer.tokens_per_second(steps=3, passes=2)  # compiles
+    print(round(trainer.tokens_per_second(size.timed_steps)), torch.cuda.max_memory_allocated())
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ inline const ReferenceModel& reference_model(std::string_view name) {
       {"gpt2-124m",
        {.layers = 12, .heads = 12, .width = 768, .context = 1024, .vocab = 50257},
        kPublishedStep,
-       5},
+       3},
       {"llama-1.5b",  // Qwen2.5's sizes
        {.arch = Architecture::llama,
         .layers = 28,

@@ -17,7 +17,7 @@ namespace {
 
 constexpr const char* kUsage =
     "usage: mantissa_step MODEL PRECISION MICRO_BATCH [--shard STAGE] [--bf16-wire] [--no-epilogues]\n"
-    "         [--profile] [--estimates FILE, from gpu-budgets --json]";
+    "         [--passes N] [--profile] [--estimates FILE, from gpu-budgets --json]";
 
 struct Task {
   explicit Task(std::span<char*> words) {
@@ -31,6 +31,9 @@ struct Task {
       const bool has_value = at + 1 < words.size();
       if (flag == "--shard" && has_value) {
         options.layout.shard = shard_named(words[++at]);
+      } else if (flag == "--passes" && has_value) {
+        passes = std::stoll(words[++at]);
+        require(passes >= 1, "--passes must be at least 1, not {}", passes);
       } else if (flag == "--estimates" && has_value) {
         estimates = read_json_object(words[++at]);
       } else if (flag == "--bf16-wire") {
@@ -54,6 +57,7 @@ struct Task {
 
   const ReferenceModel* model = nullptr;
   EngineOptions options{.optimizer = {.lr = 1e-5}};
+  int64_t passes = 0;  // in a step, or 0 for as many as the model's step takes
   bool profile = false;
   Json estimates = Json::object();
 };
@@ -79,7 +83,8 @@ void measure(const Task& task) {
   // Warm up with short steps, which load the libraries and allocate memory just as full steps do.
   const int64_t pass_samples = task.options.micro_batch * world.size();
   run(size.random_batch(2 * pass_samples), 3);
-  const Batch batch = size.random_batch(size.samples(pass_samples));
+  const Batch batch =
+      size.random_batch(task.passes > 0 ? task.passes * pass_samples : size.samples(pass_samples));
   if (task.profile) {
     analysis::StepProfile profile;
     profile.add([&] { run(batch, 1); });
