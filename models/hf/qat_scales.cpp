@@ -1,7 +1,9 @@
 #include "models/hf/qat_scales.h"
 
+#include <algorithm>
 #include "autograd/parameter_storage.h"
 #include "autograd/precision_plan.h"
+
 #include "core/check.h"
 #include "core/safetensors.h"
 #include "precision/fixed_grid.h"
