@@ -1,5 +1,6 @@
 #include "workflows/divergence.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
