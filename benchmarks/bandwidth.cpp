@@ -91,6 +91,10 @@ void add_norms(const Table& table, int64_t width) {
   const Tensor narrow = table.random(width, DType::bf16);
   table.add(fmt::format("add and norm on a BF16 stream, width {}", width), times(8, narrow),
             [&] { kernels::norm(narrow, branch, weights, DType::bf16, DType::bf16); });
+  const kernels::NormGradients on_narrow{branch, narrow,         table.random(width, DType::bf16),
+                                         {},     gradients.gain, gradients.bias};
+  table.add(fmt::format("norm backward on a BF16 stream, width {}", width), times(8, narrow),
+            [&] { kernels::norm_backward(out.normed, out.statistics, weights, on_narrow); });
 }
 
 void add_activations(const Table& table) {
@@ -105,9 +109,8 @@ void add_activations(const Table& table) {
   const Tensor bias_gradient = table.zeros({3072});
   table.add("bias gradient", times(2, x), [&] { kernels::add_rows_to(x, bias_gradient); });
   const Tensor cos_sin = table.random({32, 128});
-  table.add("RoPE", times(4, x), [&] {
-    kernels::rotate(x.reshape({table.rows() / 32, 32, 3072}), {16, 4, 128}, cos_sin, false);
-  });
+  table.add("RoPE", times(4, x),
+            [&] { kernels::rotate(x.reshape({table.rows() / 32, 32, 3072}), {16, 4, 128}, cos_sin, false); });
 }
 
 void add_quantizers(const Table& table) {
@@ -119,15 +122,13 @@ void add_quantizers(const Table& table) {
                                       .multiplier = Tensor::scalar(64, x.device()),
                                       .observed_amax = table.zeros({1}, DType::int32)}};
   table.add("FP8, both orientations", times(4, x), [&] { kernels::quantize_both({x}, &fp8, &fp8); });
-  table.add("SwiGLU to FP8, both orientations", times(3, x), [&] {
-    kernels::quantize_both({x, {.gated = true}}, &fp8, &fp8);
-  });
+  table.add("SwiGLU to FP8, both orientations", times(3, x),
+            [&] { kernels::quantize_both({x, {.gated = true}}, &fp8, &fp8); });
   const Tensor gradient = table.random(2048, DType::bf16);
   kernels::QuantizeRequest e5m2 = fp8;
   e5m2.spec.element = format_named("e5m2").element;
-  table.add("SwiGLU backward to FP8, both orientations", times(5, x), [&] {
-    kernels::quantize_both({x, {.gated = true}, gradient}, &e5m2, &e5m2);
-  });
+  table.add("SwiGLU backward to FP8, both orientations", times(5, x),
+            [&] { kernels::quantize_both({x, {.gated = true}, gradient}, &e5m2, &e5m2); });
   const Tensor bytes = kernels::quantize(x, fp8.spec, fp8.options).codes;
   table.add("byte transpose", times(2, x), [&] { kernels::transpose(bytes, 0, 1); });
   const kernels::QuantizeRequest nvfp4{format_named("nvfp4"), fp8.options};
@@ -145,8 +146,8 @@ void add_quantizers(const Table& table) {
   }
 }
 
-void add_loss(const Table& table) {
-  const Shape shape{table.rows() / 8, 50304};
+void add_loss(const Table& table, int64_t vocabulary) {
+  const Shape shape{table.rows() / 8, vocabulary};
   const Tensor logits = table.random(shape);
   const kernels::CrossEntropyArguments arguments{logits,
                                                  table.zeros({shape[0]}, DType::int32),
@@ -154,7 +155,8 @@ void add_loss(const Table& table) {
                                                  table.zeros({shape[0], 2}),
                                                  table.zeros(shape, DType::bf16),
                                                  Tensor::scalar(1, logits.device())};
-  table.add("cross-entropy with its gradient", times(6, logits), [&] { kernels::cross_entropy(arguments); });
+  table.add(fmt::format("cross-entropy with its gradient, {} classes", vocabulary), times(6, logits),
+            [&] { kernels::cross_entropy(arguments); });
   kernels::CrossEntropyArguments in_place = arguments;
   in_place.logits = in_place.gradient;
   table.add("the same in place, from BF16 logits", times(4, logits),
@@ -189,10 +191,12 @@ int main(int argc, char** argv) try {
   require(argc == 1 || tiny, "usage: mantissa_bandwidth [--tiny]");
   const Table table(World().choose_device(), tiny ? 32 : 32768);  // far more than any cache holds
   add_norms(table, 768);
+  add_norms(table, 1536);
   add_norms(table, 4096);
   add_activations(table);
   add_quantizers(table);
-  add_loss(table);
+  add_loss(table, 50304);
+  add_loss(table, 151936);
   add_optimizer(table);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

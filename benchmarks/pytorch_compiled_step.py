@@ -79,12 +79,13 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("micro_batch", type=int)
     parser.add_argument("--fp8", action="store_true", help="use torchao's FP8 in the blocks' linear layers")
+    parser.add_argument("--passes", type=int, help="shorten each step to this many passes")
     args = parser.parse_args()
     size = MODELS[args.model]
     device = "cuda" if torch.cuda.is_available() or args.model != "tiny" else "cpu"
     trainer = Trainer(size, args.micro_batch, args.fp8, device)
     trainer.tokens_per_second(steps=3, passes=2)  # compiles
-    print(round(trainer.tokens_per_second(size.timed_steps)), torch.cuda.max_memory_allocated())
+    print(round(trainer.tokens_per_second(size.timed_steps, args.passes)), torch.cuda.max_memory_allocated())
 
 
 if __name__ == "__main__":
