@@ -38,6 +38,8 @@ struct PrecisionState {
   bool records_amax = false;
   // Scales each tensor by its current amax, for when delayed scales have no history yet.
   bool use_current_scales = false;
+  // Makes each token's result independent of the other tokens in the pass, as serving needs.
+  bool batch_invariant = false;
 };
 
 // Optional ways to look inside forward and backward. None of them changes a result.

@@ -4,6 +4,7 @@
 #include "autograd/linear_op.h"
 #include "autograd/node.h"
 #include "autograd/ops.h"
+#include "autograd/parameter_storage.h"
 #include "autograd/precision_plan.h"
 #include "autograd/rounded_attention.h"
 #include "kernels/attention.h"
@@ -18,7 +19,11 @@ Var embedding(const Tensor& ids, Parameter& table, std::optional<int64_t> paddin
     if (padding) table.gradient().slice(*padding, 1).copy_from(untouched);
     return std::vector<Tensor>();
   };
-  const Tensor rows = kernels::embed(table.value_as(autocast_dtype()), ids, PrecisionPlan::residual_dtype());
+  const std::optional<PackedWeight> packed = ParameterStorage::of(table).packed();
+  const DType dtype = PrecisionPlan::residual_dtype();
+  const Tensor rows = packed && packed->is_one_matrix() && packed->matrix().block().rows == 1
+                          ? kernels::embed(packed->matrix(), ids, dtype)
+                          : kernels::embed(table.value_as(autocast_dtype()), ids, dtype);
   current_context().hooks.show_activation(table, rows);
   return record_many({"embedding", &table}, {rows}, {}, backward)[0];
 }

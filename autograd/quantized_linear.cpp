@@ -10,6 +10,7 @@
 #include "kernels/layout.h"
 #include "kernels/reduce.h"
 #include "precision/fixed_grid.h"
+#include "precision/row_scaling.h"
 
 namespace mantissa {
 namespace {
@@ -77,17 +78,21 @@ kernels::ColumnwiseOperand QuantizedLinear::forward(const Incoming& x, const Par
   const Communicator* others = ranks_along(Split::Along::inputs);
   const Tensor bias_values = bias != nullptr ? bias->value() : Tensor();
   const bool adds_bias = bias != nullptr && (others == nullptr || others->rank() == 0);
+  const bool invariant = current_context().precision.batch_invariant;
   kernels::Orientations input;
   if (const auto packed = ParameterStorage::of(weight_).packed()) {
     packed->multiply(x.source.value(), adds_bias ? bias_values : Tensor(),
-                     table_ != nullptr ? table_->non_finite() : Tensor(), out);
+                     table_ != nullptr ? table_->non_finite() : Tensor(), out, invariant);
   } else {
-    input = quantize(x, input_, {.first = true, .second = saves && !weight_.is_frozen()});
+    input = rounds_rows_apart(out.shape())
+                ? kernels::Orientations{rows_apart(x.source.value())}
+                : quantize(x, input_, {.first = true, .second = saves && !weight_.is_frozen()});
     const QuantizedTensor weight = weights(out.columns(), {.first = true, .second = false}).rowwise;
     const kernels::GemmOptions options{.transpose_b = true,
                                        .bias = adds_bias ? bias_values : Tensor(),
                                        .rounded_bias = adds_bias ? rounded_bias(*bias, out) : Tensor(),
-                                       .fast_accumulation = fast_accumulation_[0]};
+                                       .fast_accumulation = fast_accumulation_[0],
+                                       .batch_invariant = invariant};
     gelu.defined() ? kernels::gemm(operand_of(input.rowwise), operand_of(weight), gelu, options, {out})
                    : kernels::gemm(operand_of(input.rowwise), operand_of(weight), out, options);
   }
@@ -135,7 +140,7 @@ bool QuantizedLinear::sums_columns(DType dtype) const {
 }
 
 std::optional<kernels::OperandRequest> QuantizedLinear::input_request(const Shape& shape, bool saves) const {
-  if (weight_.is_packed()) return {};
+  if (weight_.is_packed() || rounds_rows_apart(shape)) return {};
   return request(shape, input_, {.first = true, .second = saves && !weight_.is_frozen()});
 }
 
@@ -220,6 +225,19 @@ kernels::ColumnwiseOperand QuantizedLinear::quantize_along(int axis, Tensor x, c
                 : kernels::ColumnwiseOperand{kernels::quantize_both(values, &cast, nullptr).rowwise};
   if (observer != nullptr) observer->rounded(weight_, operand.index, x, out.matrix, out.transposed);
   return out;
+}
+
+bool QuantizedLinear::rounds_rows_apart(const Shape& shape) const {
+  return current_context().precision.batch_invariant && couples_rows(request_for(input_.first, shape, false));
+}
+
+QuantizedTensor QuantizedLinear::rows_apart(Tensor x) const {
+  const Operand& operand = input_.first;
+  if (operand.pads) x = padded_with_zeros(x, 1, operand.rotation.size);
+  if (operand.rotation.size > 1) x = kernels::hadamard(x, 1, rotation_of(operand));
+  return for_tensor_cores(
+      quantize_rows_apart(through_quantizer(x, operand, 1, false), request_for(operand, x.shape(), false)),
+      compute_);
 }
 
 Tensor QuantizedLinear::through_quantizer(const Tensor& x, const Operand& operand, int axis,

@@ -123,6 +123,8 @@ class QuantizedLinear {
   // never transposed.
   kernels::ColumnwiseOperand quantize_along(int axis, Tensor x, const Operand& operand,
                                             const kernels::QuantizeRequest& request, bool batched) const;
+  bool rounds_rows_apart(const Shape& shape) const;
+  QuantizedTensor rows_apart(Tensor x) const;
   Tensor through_quantizer(const Tensor& x, const Operand& operand, int axis, bool batched) const;
   std::string noise_name(const Operand& operand) const;
   std::optional<kernels::OperandRequest> request(const Shape& shape, const Uses& uses, Wanted wanted) const;

@@ -121,6 +121,13 @@ std::string ChatTemplate::render(const Chat& chat, size_t messages, bool prompts
   }
 }
 
+std::string ChatTemplate::prompt(const Chat& chat) const {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  localtime_r(&now, &parts);
+  return prompt(chat, parts);
+}
+
 std::string ChatTemplate::prompt(const Chat& chat, const std::tm& now) const {
   return render(chat, chat.messages.size(), true, now);
 }

@@ -37,6 +37,8 @@ class ChatTemplate {
 
   // The text after which the assistant's next answer follows.
   std::string prompt(const Chat& chat, const std::tm& now) const;
+  // The same, at the present local time.
+  std::string prompt(const Chat& chat) const;
   // The model's end tokens, and the token with which the template ends an answer.
   const std::vector<int32_t>& end_tokens() const { return end_tokens_; }
 

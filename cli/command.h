@@ -55,6 +55,7 @@ Command cast_command();
 Command doctor_command();
 Command tokenize_command();
 Command generate_command();
+Command serve_command();
 Command merge_command();
 Command quantize_command();
 Command export_command();

@@ -8,10 +8,11 @@
 namespace mantissa::cli {
 namespace {
 
-enum class ActivationScale : uint8_t { token, tensor, calibrated };
+enum class ActivationScale : uint8_t { token, group, tensor, calibrated };
 
 constexpr auto kActivationScales =
     std::to_array<Named<ActivationScale>>({{"token", ActivationScale::token},
+                                           {"group", ActivationScale::group},
                                            {"tensor", ActivationScale::tensor},
                                            {"static", ActivationScale::calibrated}});
 
@@ -40,6 +41,7 @@ QuantSpec changed_weights(QuantSpec spec, const FormatFlags& flags) {
 
 QuantSpec scaled_by(QuantSpec spec, ActivationScale scale) {
   if (scale == ActivationScale::token) return has_free_scales(spec) ? in_groups(spec, 0) : spec;
+  if (scale == ActivationScale::group) return has_free_scales(spec) ? in_groups(spec, 32) : spec;
   require(spec.block_scale != BlockScale::e8m0,
           "MX activations have only their blocks' scales, so leave out --activation-scale");
   if (has_free_scales(spec)) spec = {.element = spec.element};
@@ -84,13 +86,23 @@ void FormatFlags::add_to(std::vector<Flag>& flags) {
              "the weights)",
              activations),
         flag("--activation-scale", "KIND",
-             "token, tensor, or static from --data (default: token for 8 bits, static for nvfp4)",
+             "token, group (of 32), tensor, or static from --data (default: token for 8 bits, static for "
+             "nvfp4)",
              activation_scale),
+        flag("--head", "NAME", "also pack the head and the token embedding, in this format", head),
         flag("--exclude", "PATTERN...", "linear layers to leave as they are, such as 'blocks.0.*'",
              exclude)}) {
     own.group = "Format";
     flags.push_back(std::move(own));
   }
+}
+
+std::optional<LayerFormat> FormatFlags::head_format() const {
+  if (head.empty()) return {};
+  LayerFormat own = changed({format_named(head)}, *this, CompressMethod::rtn);
+  // Nothing calibrates the head.
+  if (own.inputs && own.inputs->tensor_scale == TensorScale::delayed) own.inputs.reset();
+  return own;
 }
 
 LayerFormats FormatFlags::resolve(const ModelFolder& folder, const LanguageModel& model,

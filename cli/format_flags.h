@@ -11,7 +11,7 @@ struct FormatFlags {
   std::string format, scale_rule;
   std::optional<int64_t> group_size;
   bool asymmetric = false;
-  std::string activations, activation_scale;
+  std::string activations, activation_scale, head;
   std::vector<std::string> exclude;
 
   void add_to(std::vector<Flag>& flags);
@@ -19,6 +19,7 @@ struct FormatFlags {
   // element format, and otherwise the method's defaults.
   LayerFormats resolve(const ModelFolder& folder, const LanguageModel& model,
                        const CompressOptions& options) const;
+  std::optional<LayerFormat> head_format() const;
 };
 
 }  // namespace mantissa::cli

@@ -4,102 +4,32 @@
 
 #include <iostream>
 
-#include "chat/chat_template.h"
-#include "cli/command.h"
-#include "cli/status.h"
+#include "cli/conversation.h"
+#include "cli/inference_flags.h"
 #include "cli/train_config.h"
 #include "core/check.h"
 #include "core/json.h"
+#include "data/records/record.h"
 #include "workflows/data_settings.h"
-#include "workflows/idle_settings.h"
-#include "workflows/precision_choice.h"
 
 namespace mantissa::cli {
 namespace {
 
 struct Arguments {
-  std::string model, adapter;
+  InferenceFlags inference;
   std::optional<std::string> prompt, system;
+  std::string prompts;
   bool chat = false;
   std::optional<int64_t> tokens, top_k;
   std::optional<double> temperature, top_p;
   bool ignore_end = false;
-  std::string kv_cache = "auto";
-  std::string config_file;
-  std::string precision = "fp32";
-  TrainConfig flags;
   bool json = false;
 };
-
-std::vector<int32_t> prompt_tokens(const std::string& text, const ModelFolder& folder,
-                                   const Tokenizer& tokenizer) {
-  std::vector<int32_t> tokens = tokenizer.prompt_prefix();
-  std::ranges::copy(tokenizer.encode(text), std::back_inserter(tokens));
-  if (!tokens.empty()) return tokens;
-  const std::optional<int32_t> start = folder.has_tokenizer() ? folder.start_token() : std::nullopt;
-  return start ? std::vector{*start} : tokenizer.encode("\n");
-}
-
-GenerateOptions options_of(const Arguments& arguments, const TrainConfig& config, const ModelFolder& folder) {
-  GenerateOptions options;
-  Sampling& sampling = options.sampling;
-  sampling = {arguments.temperature.value_or(sampling.temperature), arguments.top_k.value_or(sampling.top_k),
-              arguments.top_p.value_or(sampling.top_p), arguments.flags.seed()};
-  options.tokens = arguments.tokens.value_or(options.tokens);
-  // Without a tokenizer the ids are bytes, and any end token in the config is only a `transformers` default.
-  if (!arguments.ignore_end && folder.has_tokenizer()) options.end_tokens = folder.end_tokens();
-  options.precision = precision_named(arguments.precision, config).at_end();
-  options.kv_cache = arguments.kv_cache;
-  return options;
-}
 
 void write_now(std::string_view text) {
   require(std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0,
           "cannot write the text to standard output");
 }
-
-std::tm local_time() {
-  const std::time_t now = std::time(nullptr);
-  std::tm parts{};
-  localtime_r(&now, &parts);
-  return parts;
-}
-
-// The messages so far, and the prompt that they make.
-class Conversation {
- public:
-  Conversation(const TextFormat& text, const std::optional<std::string>& system)
-      : tokenizer_(text.tokenizer), template_(text) {
-    if (system) chat_.add("system", *system);
-    lasting_ = std::ssize(chat_.messages);
-  }
-
-  const std::vector<int32_t>& end_tokens() const { return template_.end_tokens(); }
-  // The prompt for the question. It leaves out the oldest turns if it would have more than `room` tokens.
-  std::vector<int32_t> ask(const std::string& question, int64_t room) {
-    asked_ = chat_;
-    asked_.add("user", question);
-    for (jinja::List& messages = asked_.messages;;
-         messages.erase(messages.begin() + lasting_, messages.begin() + lasting_ + 2)) {
-      std::vector<int32_t> prompt = tokenizer_.encode(template_.prompt(asked_, local_time()));
-      if (std::ssize(prompt) <= room || std::ssize(messages) == lasting_ + 1) return prompt;
-    }
-  }
-
-  // Only now does the question become part of the conversation.
-  void answer(const std::string& text, Status& status) {
-    if (asked_.messages.size() <= chat_.messages.size())
-      status.note("the context is full, so the oldest turns are forgotten");
-    chat_ = asked_;
-    chat_.add("assistant", text);
-  }
-
- private:
-  Tokenizer tokenizer_;
-  ChatTemplate template_;
-  Chat chat_, asked_;
-  int64_t lasting_;
-};
 
 // Reads the next line that is not blank from standard input.
 std::optional<std::string> next_question() {
@@ -111,88 +41,201 @@ std::optional<std::string> next_question() {
   }
 }
 
-void run(const Arguments& arguments, const World& world) {
-  const TrainConfig config = ConfigFile(arguments.config_file, arguments.flags).config();
-  const bool converses = arguments.chat && !arguments.prompt;
-  require(!converses || !arguments.json, "--json prints one answer, so with --chat it needs --prompt");
-  const Device device = choose_hardware(world, arguments.flags);
-  if (!world.is_first()) return;
-  Status status(world);
-  const ModelFolder folder = status.open_model(arguments.model, arguments.adapter);
-  const TextFormat text = arguments.chat ? text_format_of(&folder) : TextFormat();
-  const Tokenizer tokenizer = arguments.chat ? text.tokenizer : folder.tokenizer();
-  require(
-      folder.has_tokenizer() || (folder.takes_text() && folder.config().vocab <= 2 * tokenizer.size()),
-      "{} has a vocabulary of {} but no tokenizer.json, so its tokens have no text; copy that file into it",
-      arguments.model, folder.config().vocab);
-  const std::string given = arguments.prompt.value_or("");
-  note_unknown_bytes(tokenizer.unknown_bytes(given), status.feedback());
-  GenerateOptions options = options_of(arguments, config, folder);
-  std::optional<Conversation> conversation;
-  if (arguments.chat) {
-    if (text.chat_templates.empty()) status.note(kPlainTemplateNote);
-    conversation.emplace(text, arguments.system);
-    if (!arguments.ignore_end) options.end_tokens = conversation->end_tokens();
+struct Answer {
+  std::string prompt;
+  std::vector<int32_t> prompt_ids, ids{};
+  InferenceResult completion{};
+};
+
+class Generation {
+ public:
+  Generation(const Arguments& arguments, Device device, Status& status)
+      : arguments_(arguments), device_(device), status_(status), setup_(arguments.inference, device, status) {
+    if (const std::string lack = setup_.lack_of_text(); !lack.empty()) throw Error(lack);
+    Sampling& sampling = usual_.sampling;
+    sampling = {arguments.temperature.value_or(sampling.temperature),
+                arguments.top_k.value_or(sampling.top_k), arguments.top_p.value_or(sampling.top_p),
+                arguments.inference.config.seed()};
+    usual_.tokens = arguments.tokens.value_or(usual_.tokens);
+    check({0});
+    if (arguments.chat) {
+      const TextFormat text = text_format_of(&setup_.folder());
+      if (text.chat_templates.empty()) status.note(kPlainTemplateNote);
+      conversation_.emplace(text, arguments.system);
+    }
+    if (!arguments.ignore_end)
+      end_tokens_ = conversation_ ? conversation_->end_tokens() : setup_.end_tokens();
+    status.note_idle(arguments.system && !arguments.chat, "--system", "there is no --chat");
+    for (const auto& [name, is_set] : {std::pair("--top-k", arguments.top_k.has_value()),
+                                       std::pair("--top-p", arguments.top_p.has_value())})
+      status.note_idle(is_set && sampling.temperature == 0, name,
+                       "--temperature 0 always takes the likeliest token");
   }
-  const int64_t context = folder.config().context,
-                room = context - std::clamp<int64_t>(options.tokens, 0, context / 2);
-  const std::vector<int32_t> prompt =
-      conversation && !converses ? conversation->ask(given, room) : prompt_tokens(given, folder, tokenizer);
-  status.note_if_unrounded(folder, options.precision);
-  check_generation(folder.config(), prompt, options);
 
-  status.note_idle(arguments.system && !arguments.chat, "--system", "there is no --chat");
-  status.notes(notes_on_idle_formats(arguments.flags, {options.precision}));
-  for (const auto& [name, is_set] :
-       {std::pair("--top-k", arguments.top_k.has_value()), std::pair("--top-p", arguments.top_p.has_value())})
-    status.note_idle(is_set && options.sampling.temperature == 0, name,
-                     "--temperature 0 always takes the likeliest token");
+  void run() {
+    if (!arguments_.prompts.empty()) return answer_all();
+    conversation_ && !arguments_.prompt ? converse(*conversation_) : answer_one();
+  }
 
-  const std::unique_ptr<LanguageModel> loaded = load_frozen(folder);
-  LanguageModel& model = *loaded;
-  model.initialize(1, device, options.precision.compute);
+ private:
+  int64_t context() const { return setup_.folder().config().context; }
+  int64_t room_for_prompt() const { return context() - std::min(usual_.tokens, context() / 2); }
+  void check(const std::vector<int32_t>& prompt) const {
+    check_generation(setup_.folder().config(), prompt,
+                     {.tokens = usual_.tokens, .sampling = usual_.sampling});
+  }
 
-  std::optional<Clock::time_point> first_token;
+  Answer asking(const std::string& prompt) {
+    unknown_bytes_ += setup_.tokenizer().unknown_bytes(prompt);
+    Answer answer{
+        prompt, conversation_ ? conversation_->ask(prompt, room_for_prompt()) : setup_.prompt_tokens(prompt)};
+    check(answer.prompt_ids);
+    return answer;
+  }
+
   // A text loses the space that its tokenizer puts first, but a continuation keeps it.
-  const bool continues = !arguments.chat && !given.empty();
-  bool has_begun = continues;
-  const auto text_of = [&](std::span<const int32_t> ids, bool follows) {
-    return follows ? tokenizer.decode_continuation(ids) : tokenizer.decode(ids);
-  };
-  options.on_token = [&](int32_t token) {
-    if (!first_token) first_token = Clock::now();
-    if (!arguments.json) write_now(text_of({&token, 1}, std::exchange(has_begun, true)));
-  };
-  if (converses) {
+  std::string text_of(const Answer& answer, size_t first = 0) const {
+    const std::span ids = std::span(answer.ids).subspan(first);
+    const bool follows = first > 0 || (!conversation_ && !answer.prompt.empty());
+    return follows ? setup_.tokenizer().decode_continuation(ids) : setup_.tokenizer().decode(ids);
+  }
+  std::string echo_of(const Answer& answer) const { return conversation_ ? "" : answer.prompt; }
+
+  InferenceEngine& start(std::span<const Answer> answers) {
+    note_unknown_bytes(unknown_bytes_, status_.feedback());
+    int64_t longest = 0;
+    for (const Answer& answer : answers)
+      longest = std::max(
+          longest, std::min(context(), std::ssize(answer.prompt_ids) + std::min(usual_.tokens, context())));
+    if (answers.size() == 1) return setup_.start(longest);
+    // Each needs whole blocks, and one to spare.
+    return setup_.start((longest + 64) * std::min(std::ssize(answers), setup_.options().max_running));
+  }
+
+  void generate(InferenceEngine& engine, std::span<Answer> answers, bool prints) {
+    size_t finished = 0;
+    const Progress progress = answers.size() > 1 ? status_.bar("generating") : Progress();
+    for (Answer& answer : answers) {
+      InferenceRequest request = usual_;
+      request.prompt = answer.prompt_ids;
+      request.on_token = [this, &answer, prints](const ScoredToken& token) {
+        if (std::ranges::count(end_tokens_, token.id) > 0) return false;
+        answer.ids.push_back(token.id);
+        if (prints) write_now(text_of(answer, answer.ids.size() - 1));
+        return true;
+      };
+      request.on_finish = [&](const InferenceResult& completion) {
+        if (completion.finish == FinishReason::error) throw Error(completion.error);
+        answer.completion = completion;
+        if (progress) progress(static_cast<double>(++finished) / static_cast<double>(answers.size()));
+      };
+      engine.submit(std::move(request));
+    }
+    const Clock::time_point began = Clock::now();
+    while (engine.stats().generated_tokens == 0 && engine.step()) {
+    }
+    const Clock::time_point first_token = Clock::now();
+    const int64_t early = engine.stats().generated_tokens;
+    speed_["first_token_s"] = seconds_since(began);
+    engine.run();
+    speed_["tokens_per_s"] =
+        static_cast<double>(engine.stats().generated_tokens - early) / seconds_since(first_token);
+    speed_["peak_bytes"] = memory_use(device_).peak_bytes;
+    status_.clear_progress();
+  }
+
+  Json record_of(const Answer& answer) const {
+    Json record{
+        {"text", echo_of(answer) + text_of(answer)}, {"prompt_ids", answer.prompt_ids}, {"ids", answer.ids}};
+    add_tokens_per_pass({&answer, 1}, record);
+    return record;
+  }
+
+  void add_tokens_per_pass(std::span<const Answer> answers, Json& record) const {
+    double tokens = 0, passes = 0;
+    for (const Answer& answer : answers) {
+      tokens += static_cast<double>(answer.completion.tokens);
+      passes += static_cast<double>(answer.completion.passes);
+    }
+    if (!arguments_.inference.draft.empty()) record["tokens_per_pass"] = tokens / std::max(passes, 1.0);
+  }
+
+  void answer_one() {
+    std::array answers{asking(arguments_.prompt.value_or(""))};
+    InferenceEngine& engine = start(answers);
+    engine.check({.prompt = answers[0].prompt_ids, .tokens = usual_.tokens});
+    if (!arguments_.json) write_now(echo_of(answers[0]));
+    generate(engine, answers, !arguments_.json);
+    if (arguments_.json) {
+      speed_.update(record_of(answers[0]));
+      return fmt::print("{}\n", to_text(speed_));
+    }
+    // End the line before the shell's next prompt. The newline goes to stderr, as stdout holds only the text.
+    if (isatty(STDOUT_FILENO) != 0 && isatty(STDERR_FILENO) != 0) status_.say("");
+  }
+
+  void answer_all() {
+    std::vector<Answer> answers;
+    RawRecord record;
+    for (const auto reader = read_json(arguments_.prompts); reader->next(record);) {
+      try {
+        answers.push_back(asking(text_field_of(fields_of(record), "prompt")));
+      } catch (const Error& error) {
+        fail("{}, line {}: {}", arguments_.prompts, record.number, error.what());
+      }
+    }
+    require(!answers.empty(), R"({} has no prompts; give it lines like {{"prompt": "Once"}})",
+            arguments_.prompts);
+    generate(start(answers), answers, false);
+    if (arguments_.json) {
+      for (const Answer& answer : answers) speed_["results"].push_back(record_of(answer));
+      add_tokens_per_pass(answers, speed_);
+      return fmt::print("{}\n", to_text(speed_));
+    }
+    // These lines are records that `train` reads.
+    for (const Answer& answer : answers) {
+      write_now(to_text(conversation_ ? Json{{"prompt", answer.prompt}, {"completion", text_of(answer)}}
+                                      : Json{{"text", answer.prompt + text_of(answer)}}) +
+                "\n");
+    }
+  }
+
+  void converse(Conversation& conversation) {
+    InferenceEngine& engine = setup_.start(context());
     while (const std::optional<std::string> question = next_question()) {
-      const std::vector<int32_t> asked = conversation->ask(*question, room);
-      if (std::ssize(asked) > context) {
-        status.note(fmt::format("that message does not fit the context of {}, and is left out",
-                                counted(context, "token")));
+      std::array answers{Answer{*question, conversation.ask(*question, room_for_prompt())}};
+      if (std::ssize(answers[0].prompt_ids) > context()) {
+        status_.note(fmt::format("that message does not fit the context of {}, and is left out",
+                                 counted(context(), "token")));
         continue;
       }
-      const std::vector<int32_t> answer = generate(model, asked, options);
+      generate(engine, answers, true);
       write_now("\n");
-      has_begun = false;
-      conversation->answer(tokenizer.decode(answer), status);
-      ++options.sampling.seed;  // or every answer would take the same draws
+      if (conversation.answer(text_of(answers[0])))
+        status_.note("the context is full, so the oldest turns are forgotten");
+      ++usual_.sampling.seed;  // or every answer would take the same draws
     }
-    return;
   }
-  const std::string echoed = arguments.chat ? "" : given;
-  if (!arguments.json) write_now(echoed);
-  const std::vector<int32_t> tokens = generate(model, prompt, options);
-  if (!arguments.json) {
-    // End the line before the shell's next prompt. The newline goes to stderr, as stdout holds only the text.
-    if (isatty(STDOUT_FILENO) != 0 && isatty(STDERR_FILENO) != 0) status.say("");
-    return;
-  }
-  const double rate = first_token ? static_cast<double>(tokens.size() - 1) / seconds_since(*first_token) : 0;
-  fmt::print("{}\n", to_text({{"text", echoed + text_of(tokens, continues)},
-                              {"prompt_ids", prompt},
-                              {"ids", tokens},
-                              {"tokens_per_s", rate},
-                              {"peak_bytes", memory_use(device).peak_bytes}}));
+
+  const Arguments& arguments_;
+  Device device_;
+  Status& status_;
+  InferenceSetup setup_;
+  InferenceRequest usual_{.slides = true};
+  std::vector<int32_t> end_tokens_;
+  std::optional<Conversation> conversation_;
+  int64_t unknown_bytes_ = 0;
+  Json speed_;
+};
+
+void run(const Arguments& arguments, const World& world) {
+  require(!arguments.prompt || arguments.prompts.empty(), "give either --prompt or --prompts");
+  require(!arguments.chat || arguments.prompt || !arguments.prompts.empty() || !arguments.json,
+          "--json prints one answer, so with --chat it needs --prompt");
+  const Device device = choose_hardware(world, arguments.inference.config);
+  if (!world.is_first()) return;
+  Status status(world);
+  Generation(arguments, device, status).run();
 }
 
 }  // namespace
@@ -207,14 +250,14 @@ Command generate_command() {
                 .receive = [&target](const auto& values) { target = values[0]; },
                 .takes_any_text = true};
   };
-  Flag seed = config_flag("seed", arguments->flags);
+  Flag seed = config_flag("seed", arguments->inference.config);
   seed.help = "of the draws (default: 1)";
   std::vector flags{
-      flag("--model", "DIR", "a Hugging Face model folder, quantised or not, or a checkpoint",
-           arguments->model),
-      flag("--adapter", "DIR", "a LoRA adapter to apply", arguments->adapter),
       text_flag("--prompt", "the text to continue, byte for byte, or with --chat the question",
                 arguments->prompt),
+      flag("--prompts", "FILE",
+           "JSON Lines with a prompt in each, all decoded together; prints a JSON line for each",
+           arguments->prompts),
       flag("--chat",
            "apply the chat template, and print only the answer; without --prompt, hold a conversation",
            arguments->chat),
@@ -226,10 +269,8 @@ Command generate_command() {
            arguments->top_p),
       seed,
       flag("--ignore-end", "go on after the model's end-of-text token", arguments->ignore_end),
-      flag("--kv-cache", "FORMAT", "bf16, fp16, fp8, int8, fp4, kivi4 or kivi2 (default: as the activations)",
-           arguments->kv_cache),
       flag("--json", "print the text, its ids and the speed as JSON", arguments->json)};
-  add_inference_flags(flags, arguments->precision, arguments->config_file, arguments->flags);
+  arguments->inference.add_to(flags);
   return {"generate", "Continue a text with a model, or chat with it",
           "mantissa generate --model run/model --prompt 'ROMEO:' --tokens 200 --temperature 0.8",
           std::move(flags), [arguments](const World& world) { run(*arguments, world); }};

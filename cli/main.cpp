@@ -19,11 +19,11 @@ int main(int argc, char** argv) {
   try {
     const World world;
     if (world.size() > 1) speaker += fmt::format(" (rank {})", world.rank());
-    const std::vector commands{cli::train_command(),    cli::compare_command(), cli::report_command(),
-                               cli::probe_command(),    cli::eval_command(),    cli::generate_command(),
-                               cli::tokenize_command(), cli::merge_command(),   cli::quantize_command(),
-                               cli::export_command(),   cli::plan_command(),    cli::formats_command(),
-                               cli::cast_command(),     cli::doctor_command()};
+    const std::vector commands{cli::train_command(),    cli::compare_command(),  cli::report_command(),
+                               cli::probe_command(),    cli::eval_command(),     cli::generate_command(),
+                               cli::serve_command(),    cli::tokenize_command(), cli::merge_command(),
+                               cli::quantize_command(), cli::export_command(),   cli::plan_command(),
+                               cli::formats_command(),  cli::cast_command(),     cli::doctor_command()};
     if (const cli::Command* command = parse_command_line(commands, argc, argv, world.is_first()))
       command->run(world);
     require(std::fflush(stdout) == 0, "cannot write the results to standard output");

@@ -36,6 +36,7 @@ CompressOptions options_of(const Arguments& arguments, const ModelFolder& folder
   options.outliers = arguments.outliers.value_or(options.outliers);
   options.activation_order = !arguments.in_order;
   options.formats = arguments.formats.resolve(folder, model, options);
+  options.head = arguments.formats.head_format();
   options.validate();
   require(!options.needs_calibration() || !arguments.calibration.paths().empty(),
           "{} needs some text to calibrate on; name it with --data. Without any, --method rtn and --sparse "
@@ -162,6 +163,7 @@ void quantize(const Arguments& arguments, const World& world) {
   const LayerFormat& first = options.formats.begin()->second;
   status.say("weights    " + describe(first.weights));
   if (first.inputs) status.say("inputs     " + describe(*first.inputs));
+  if (options.head) status.say("head       " + describe(options.head->weights));
   status.say_hardware(device, arguments.hardware.device());
   options.device = device;
   options.progress = status.bar("quantising");

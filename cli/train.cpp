@@ -64,8 +64,8 @@ void print(const RunSummary& summary, const RunPlan& plan, bool profiles, Status
                            describe_bytes(static_cast<double>(summary.peak_bytes_per_rank))));
   }
   if (!summary.cuda_graph.empty() && !profiles) status.say("           " + summary.cuda_graph);
-  fmt::print("validation loss {:.4f}\nmodel saved in {}\n", summary.val_loss,
-             RunFolder::model_in(summary.folder));
+  fmt::print("validation loss {:.4f}\n{} saved in {}\n", summary.val_loss, plan.draft ? "head" : "model",
+             plan.draft ? RunFolder::draft_in(summary.folder) : RunFolder::model_in(summary.folder));
   if (plan.lora)
     fmt::print("adapter saved in {}; that model has it merged already\n",
                RunFolder::adapter_in(summary.folder));

@@ -2,32 +2,16 @@
 
 #include <algorithm>
 
-#include "autograd/forward_context.h"
 #include "core/check.h"
-#include "inference/session.h"
+#include "inference/engine.h"
+#include "nn/paged_cache.h"
 
 namespace mantissa {
-namespace {
-
-constexpr int64_t kMostTokensAtOnce = 1024;
-
-std::vector<float> logits_after(LanguageModel& model, std::span<const int32_t> unseen, KvCache& cache,
-                                InferenceSession& session) {
-  Logits logits;
-  for (int64_t count = 0; !unseen.empty(); unseen = unseen.subspan(count)) {
-    count = std::min(std::ssize(unseen), kMostTokensAtOnce);
-    logits = model(
-        Tensor::from_ints({1, count}, {unseen.begin(), unseen.begin() + count}).to(session.device()), cache);
-  }
-  return session.logits(logits, logits.hidden.value().rows() - 1, 1).to_floats();
-}
-
-}  // namespace
 
 void check_generation(const TransformerConfig& config, std::span<const int32_t> prompt,
                       const GenerateOptions& options) {
   options.sampling.validate();
-  const KvCache known_format(1, options.kv_cache);
+  cache_format_named(options.kv_cache);
   require(options.tokens >= 0, "`tokens` must be 0 or more, not {}", options.tokens);
   require(!prompt.empty(), "the prompt is empty; generation needs a token to start from");
   require(std::ssize(prompt) <= config.context,
@@ -42,25 +26,29 @@ std::vector<int32_t> generate(LanguageModel& model, std::span<const int32_t> pro
                               const GenerateOptions& options) {
   check_generation(model.config(), prompt, options);
   const int64_t context = model.config().context;
-  InferenceSession session(model, options.precision, options.sampling.seed);
-
-  std::vector<int32_t> text(prompt.begin(), prompt.end());
-  KvCache cache(std::min(context, std::ssize(prompt) + std::min(options.tokens, context)), options.kv_cache);
-  session.run([&] {
-    for (int64_t index = 0, unseen = std::ssize(text); index < options.tokens; ++index, unseen = 1) {
-      if (cache.length() == context) {
-        cache.clear();
-        unseen = (context + 1) / 2;
-      }
-      current_context().random.step = index;
-      const int32_t token =
-          options.sampling.choose(logits_after(model, std::span(text).last(unseen), cache, session), index);
-      if (std::ranges::count(options.end_tokens, token) > 0) return;
-      text.push_back(token);
-      if (options.on_token) options.on_token(token);
-    }
-  });
-  return {text.begin() + std::ssize(prompt), text.end()};
+  InferenceEngine engine(
+      model, {.precision = options.precision,
+              .kv_cache = options.kv_cache,
+              .cache_tokens = std::min(context, std::ssize(prompt) + std::min(options.tokens, context)),
+              .max_running = 1,
+              .seed = options.sampling.seed});
+  std::vector<int32_t> text;
+  std::string error;
+  InferenceRequest request{.prompt = {prompt.begin(), prompt.end()},
+                           .tokens = options.tokens,
+                           .sampling = options.sampling,
+                           .slides = true};
+  request.on_token = [&](const ScoredToken& token) {
+    if (std::ranges::count(options.end_tokens, token.id) > 0) return false;
+    text.push_back(token.id);
+    if (options.on_token) options.on_token(token.id);
+    return true;
+  };
+  request.on_finish = [&](const InferenceResult& completion) { error = completion.error; };
+  engine.submit(std::move(request));
+  engine.run();
+  if (!error.empty()) throw Error(error);
+  return text;
 }
 
 }  // namespace mantissa

@@ -1,29 +1,13 @@
 #include "inference/session.h"
 
-#include <algorithm>
 #include <cmath>
 
-#include "autograd/chunked_head.h"
 #include "autograd/node.h"
-#include "autograd/parameter_storage.h"
 #include "autograd/precision_plan.h"
-#include "core/check.h"
+#include "inference/paged_model.h"
 #include "train/trainer.h"
 
 namespace mantissa {
-namespace {
-
-Device device_of(const Module& model) {
-  const std::vector<Parameter*>& parameters = model.parameters();
-  require(!any_is_spread(parameters),
-          "the model is spread over the ranks; save it, and load it into a model that no Engine holds");
-  if (parameters.empty()) return Device::cpu;
-  // Asking for a frozen parameter's value may convert all of it, so ask the smallest.
-  const auto size = [](const Parameter* parameter) { return parameter->shape().elements(); };
-  return std::ranges::min(parameters, {}, size)->value().device();
-}
-
-}  // namespace
 
 InferenceSession::InferenceSession(Module& model, const Precision& precision, uint64_t seed)
     : device_(device_of(model)),
@@ -43,11 +27,9 @@ void InferenceSession::run(const std::function<void()>& forward) {
 }
 
 Tensor InferenceSession::logits(const Logits& all, int64_t first, int64_t count) {
-  require(all.head != nullptr, "the logits have no head");
-  const Tensor hidden = all.hidden.value().matrix().slice(first, count);
-  Tensor out = Tensor::empty({count, all.head->shape()[0]}, DType::fp32, device_);
-  if (count > 0) run([&] { PrecisionPlan::layer_for(*all.head)->forward(hidden, nullptr, out, false); });
-  return capped(out, all.cap).value();
+  Tensor out;
+  run([&] { out = logits_of(all, all.hidden.value().matrix().slice(first, count)); });
+  return out;
 }
 
 Evaluation InferenceSession::evaluate(const Batches& batches, const LossFunction& loss) {

@@ -1,7 +1,6 @@
 #include "kernels/attention.h"
 
 #include "kernels/backend.h"
-#include "kernels/layout.h"
 
 namespace mantissa::kernels {
 namespace {
@@ -17,16 +16,8 @@ void check_heads(const Tensor& qkv, const Heads& heads) {
 
 // The FLOPs of forward's two matrix products. Backward has five.
 double flops_of(const Tensor& qkv, const AttentionSpec& spec) {
-  const double keys =
-      static_cast<double>(spec.first_position) + static_cast<double>(qkv.shape()[1]) / (spec.causal ? 2 : 1);
+  const double keys = static_cast<double>(qkv.shape()[1]) / (spec.causal ? 2 : 1);
   return 4 * keys * static_cast<double>(qkv.rows() * spec.heads.query_columns());
-}
-
-void append_to_cache(const Tensor& qkv, const AttentionSpec& spec) {
-  const int64_t columns = 2 * spec.heads.key_columns();
-  const Tensor fresh = Tensor::empty(qkv.shape().with(-1, columns), qkv.dtype(), qkv.device());
-  copy_along(-1, columns, qkv, spec.heads.query_columns(), fresh, 0);
-  copy_along(1, qkv.shape()[1], fresh, 0, spec.cache, spec.first_position);
 }
 
 void check_rotation(const Tensor& qkv, const Heads& heads, const Tensor& cos_sin) {
@@ -47,10 +38,7 @@ Tensor as_long_as(const Tensor& cos_sin, const Heads& heads, const Tensor& qkv) 
 
 void check_attention(const Tensor& qkv, const AttentionSpec& spec) {
   check_heads(qkv, spec.heads);
-  require(spec.cache.defined() || spec.first_position == 0,
-          "attention: position {} needs a cache of those before", spec.first_position);
   if (spec.key_mask.defined()) {
-    require(!spec.cache.defined(), "attention: a cache takes no key mask");
     require_floating("attention's key mask", spec.key_mask, qkv.shape().without(-1));
     require_tensor("attention's key mask", spec.key_mask, DType::fp32, qkv.rows());
   }
@@ -58,20 +46,17 @@ void check_attention(const Tensor& qkv, const AttentionSpec& spec) {
           "attention: the window is {} and the scale {}", spec.window, spec.score_scale());
   require(spec.causal || (spec.window == 0 && !spec.document_starts.defined()),
           "attention: a window or documents need causal attention");
-  if (spec.document_starts.defined()) {
-    require(!spec.cache.defined(), "attention: a cache takes no document starts");
+  if (spec.document_starts.defined())
     require_tensor("attention's document starts", spec.document_starts, DType::int32, qkv.rows());
-  }
 }
 
 AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec) {
   check_attention(qkv, spec);
-  if (spec.cache.defined()) append_to_cache(qkv, spec);
   const Shape& shape = qkv.shape();
   AttentionOutputs out{Tensor::empty(shape.with(-1, spec.heads.query_columns()), qkv.dtype(), qkv.device()),
                        Tensor::empty({shape[0], spec.heads.queries, shape[1]}, DType::fp32, qkv.device())};
-  launch<AttentionKernels>({"attention", flops_of(qkv, spec)}, qkv, spec.cache, spec.key_mask,
-                           spec.document_starts, out.values)
+  launch<AttentionKernels>({"attention", flops_of(qkv, spec)}, qkv, spec.key_mask, spec.document_starts,
+                           out.values)
       ->forward(qkv, spec, out);
   return out;
 }
@@ -84,7 +69,6 @@ AttentionOutputs kept_for_backward(const AttentionOutputs& out) {
 Tensor attention_backward(const Tensor& qkv, const AttentionOutputs& kept, const Tensor& gradient,
                           const AttentionSpec& spec) {
   check_heads(qkv, spec.heads);
-  require(!spec.cache.defined(), "attention: there is no gradient through a key-value cache");
   require_floating("attention", gradient, qkv.shape().with(-1, spec.heads.query_columns()));
   require_tensor("attention", kept.log_weights, DType::fp32, qkv.rows() * spec.heads.queries);
   if (backend<AttentionKernels>(qkv.device()).backward_reads_values())

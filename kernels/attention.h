@@ -14,16 +14,12 @@ namespace mantissa::kernels {
 struct AttentionSpec {
   Heads heads;
   bool causal = true;
-  // An optional KV cache, [batch, capacity, 2 × key columns], with the keys and values of the positions
-  // before `first_position`. The new keys and values are written after them.
-  Tensor cache{};
-  int64_t first_position = 0;
-  // Optional without a cache, FP32 [batch, tokens]. No query sees a key whose entry is zero, and a query that
+  // Optional, FP32 [batch, tokens]. No query sees a key whose entry is zero, and a query that
   // sees no key gives zeros.
   Tensor key_mask{};
   std::optional<float> scale{};
   // These two need `causal`. A query sees at most the `window` latest keys, unless that is 0, and none before
-  // its entry in `document_starts`, which is int32 [batch, tokens] and optional without a cache. It always
+  // its entry in `document_starts`, which is int32 [batch, tokens] and optional. It always
   // sees its own.
   int64_t window = 0;
   Tensor document_starts{};
@@ -37,15 +33,12 @@ struct AttentionSpec {
 class FirstKeys {
  public:
   FirstKeys(const Tensor& qkv, const AttentionSpec& spec)
-      : tokens_(qkv.shape()[1]),
-        first_position_(spec.first_position),
-        window_(spec.window),
-        starts_(spec.document_starts.data<int32_t>()) {}
+      : tokens_(qkv.shape()[1]), window_(spec.window), starts_(spec.document_starts.data<int32_t>()) {}
 
   MANTISSA_HOST_DEVICE int64_t of(int64_t sequence, int64_t query) const {
     const int64_t start =
         starts_ != nullptr ? smaller<int64_t>(starts_[sequence * tokens_ + query], query) : 0;
-    return larger<int64_t>(start, window_ > 0 ? first_position_ + query + 1 - window_ : 0);
+    return larger<int64_t>(start, window_ > 0 ? query + 1 - window_ : 0);
   }
 
   // The earliest key that any of the queries from `first` to `end` sees. The kernels skip the keys before it.
@@ -57,7 +50,7 @@ class FirstKeys {
   }
 
  private:
-  int64_t tokens_, first_position_, window_;
+  int64_t tokens_, window_;
   const int32_t* starts_;
 };
 
@@ -71,7 +64,7 @@ void check_attention(const Tensor& qkv, const AttentionSpec& spec);
 AttentionOutputs attention(const Tensor& qkv, const AttentionSpec& spec);
 // The outputs that backward needs. `values` is dropped if the device's backward does not read it.
 AttentionOutputs kept_for_backward(const AttentionOutputs& out);
-// Returns the gradient of `qkv`. Attention with a cache has no backward.
+// Returns the gradient of `qkv`.
 Tensor attention_backward(const Tensor& qkv, const AttentionOutputs& kept, const Tensor& gradient,
                           const AttentionSpec& spec);
 
@@ -92,7 +85,6 @@ class AttentionKernels {
   static const AttentionKernels& cuda();
   virtual ~AttentionKernels() = default;
 
-  // If there is a cache, the caller has already written the new keys and values to it.
   virtual void forward(const Tensor& qkv, const AttentionSpec& spec, const AttentionOutputs& out) const = 0;
   virtual bool backward_reads_values() const = 0;
   virtual std::string path(const Shape& sequences, DType dtype, const AttentionSpec& spec) const = 0;

@@ -1,6 +1,7 @@
 #include "kernels/embedding.h"
 
 #include "kernels/backend.h"
+#include "kernels/quantize.h"
 
 namespace mantissa::kernels {
 
@@ -10,6 +11,20 @@ Tensor embed(const Tensor& table, const Tensor& ids, DType dtype) {
   Tensor out = Tensor::empty(ids.shape().appended(table.columns()), dtype, table.device());
   launch<EmbeddingKernels>("embedding", table, ids, out)->forward(table, ids, out);
   return out;
+}
+
+Tensor embed(const QuantizedTensor& table, const Tensor& ids, DType dtype) {
+  require_tensor("embedding", ids, DType::int32, ids.elements());
+  require(table.block().rows == 1, "embedding: the table's blocks span {} rows", table.block().rows);
+  QuantizedTensor rows =
+      QuantizedTensor::empty(table.spec, ids.elements(), table.columns, table.codes.device());
+  rows.tensor_scale = table.tensor_scale;
+  for (const auto array :
+       {&QuantizedTensor::codes, &QuantizedTensor::block_scales, &QuantizedTensor::zero_points}) {
+    if ((rows.*array).defined())
+      launch<EmbeddingKernels>("embedding", rows.*array, ids)->copy_rows(table.*array, ids, rows.*array);
+  }
+  return dequantize(rows, dtype).reshape(ids.shape().appended(table.columns));
 }
 
 void embed_backward(const Tensor& gradient, const Tensor& ids, const Tensor& table_gradient) {

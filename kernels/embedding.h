@@ -1,12 +1,14 @@
 #pragma once
 
-#include "core/tensor.h"
+#include "core/quantized_tensor.h"
 
 namespace mantissa::kernels {
 
 // Looks up the rows of `table` at the int32 `ids`, in `dtype`. An id outside the table is an error, which a
 // GPU reports when the host next waits for it.
 Tensor embed(const Tensor& table, const Tensor& ids, DType dtype = DType::fp32);
+// The same for a packed table, none of whose blocks spans several rows. Only the chosen rows are dequantised.
+Tensor embed(const QuantizedTensor& table, const Tensor& ids, DType dtype = DType::fp32);
 
 // Adds each row of `gradient` to its id's row of the FP32 `table_gradient`, in the order of the ids.
 void embed_backward(const Tensor& gradient, const Tensor& ids, const Tensor& table_gradient);
@@ -18,6 +20,8 @@ class EmbeddingKernels {
   virtual ~EmbeddingKernels() = default;
 
   virtual void forward(const Tensor& table, const Tensor& ids, const Tensor& out) const = 0;
+  // Copies the chosen rows' bytes, whatever their dtype.
+  virtual void copy_rows(const Tensor& table, const Tensor& ids, const Tensor& out) const = 0;
   virtual void backward(const Tensor& gradient, const Tensor& ids, const Tensor& table_gradient) const = 0;
 };
 

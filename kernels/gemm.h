@@ -6,6 +6,8 @@
 
 namespace mantissa::kernels {
 
+constexpr int64_t kFewRows = 16;
+
 struct GemmOptions {
   bool transpose_a = false;
   bool transpose_b = false;
@@ -15,12 +17,16 @@ struct GemmOptions {
   // If `accumulate_fast` holds for the operands, lets the accumulator keep as few as `kFastSumBits` mantissa
   // bits.
   bool fast_accumulation = false;
+  // On the CPU, makes each row's result the same bits whatever the other rows are. It overrides
+  // `fast_accumulation`, and gives up the processor's BF16 instructions.
+  bool batch_invariant = false;
 
-  // Whether this GEMM is one token passing through a layer, as in generation. Reading `b` then takes all the
-  // time.
-  bool is_row_product(const QuantizedTensor& a) const {
-    return a.rows == 1 && !transpose_a && transpose_b && !accumulate;
+  // Whether this GEMM takes tokens through a layer in generation.
+  bool is_generating(const QuantizedTensor& a) const {
+    return (batch_invariant || a.rows == 1) && !transpose_a && transpose_b && !accumulate;
   }
+  // Whether those are so few that reading `b` takes most of the time.
+  bool is_row_product(const QuantizedTensor& a) const { return is_generating(a) && a.rows <= kFewRows; }
 };
 
 // out = a × b, for operands in any two formats. The stored values are multiplied as they are and summed in

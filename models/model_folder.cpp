@@ -158,7 +158,7 @@ ModelFolder ModelFolder::unpacked() const {
     const std::vector<StoredParameter> sources = stored_parameters(*packed);
     for (size_t index = 0; const StoredParameter& target : stored_parameters(model)) {
       Parameter& source = *sources[index++].parameter;
-      if (const auto& read = ParameterStorage::packed_source(source)) {
+      if (const auto& read = ParameterStorage::packed_source(source); read && target.layer != nullptr) {
         if (const PackedWeight weight = read(); weight.is_one_matrix())
           ParameterStorage::set_grid(*target.parameter, std::make_shared<FixedGrid>(weight.pieces[0].matrix));
       }

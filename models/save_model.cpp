@@ -12,7 +12,8 @@ namespace mantissa {
 namespace {
 
 std::optional<PackedWeight> packed_form(const StoredParameter& stored, const SaveOptions& options) {
-  if (options.unpack || !stored.parameter->is_packed() || stored.layer->adapter) return {};
+  if (options.unpack || !stored.parameter->is_packed() || (stored.layer != nullptr && stored.layer->adapter))
+    return {};
   ParameterStorage& storage = ParameterStorage::of(*stored.parameter);
   require(!storage.is_spread(),
           "{} is packed and spread over the ranks, so it can only be saved with `unpack`",
@@ -72,7 +73,7 @@ void save_model(const Communicator& ranks, LanguageModel& model, const std::file
                    tensors);
     }
     for (const StoredPart& part : stored.parts) {
-      if (stored.layer != nullptr)
+      if (stored.layer != nullptr || packed)
         linears.emplace_back(part.module(), packed ? std::optional(LayerPacking::of(*packed)) : std::nullopt);
     }
   }
@@ -80,7 +81,9 @@ void save_model(const Communicator& ranks, LanguageModel& model, const std::file
               std::ranges::none_of(model.layers(),
                                    [](const DecoderLayer* layer) { return layer->kv_rounding.has_value(); }),
           "the scales of the model's KV cache cannot be written; save with `unpack`");
-  const Json packing = any_packed ? PackingConfig::write(linears) : Json();
+  const Json packing =
+      any_packed ? PackingConfig::write(linears, model.embeddings()[0]->parameters()[0]->is_packed())
+                 : Json();
   write_weight_files(ranks, folder, tensors, options.max_file_bytes);
   if (ranks.rank() == 0) {
     for (const auto& [name, content] : options.extras.files) {

@@ -1,6 +1,7 @@
 #include "models/transformer.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -214,9 +215,11 @@ Transformer::Embedded Transformer::embed(const Tensor& tokens, int64_t first_pos
           "tokens of shape {} cannot have positions of shape {}", tokens.shape(), positions.shape());
   const auto places = [&](RopeVariant variant) {
     if (!positions.defined()) return per_position(variant, first_position, tokens.columns(), tokens.device());
-    return position_embedding
-               ? positions
-               : kernels::embed(per_position(variant, 0, config_.context, tokens.device()), positions);
+    const int64_t reach =
+        capacity > 0 ? std::min(static_cast<int64_t>(std::bit_ceil<uint64_t>(capacity)), config_.context)
+                     : config_.context;
+    return position_embedding ? positions
+                              : kernels::embed(per_position(variant, 0, reach, tokens.device()), positions);
   };
   const Family& family = family_of(config_.arch);
   Tensor table = places(rope_variant_for(config_, std::max(capacity, first_position + tokens.columns())));

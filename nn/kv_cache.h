@@ -8,6 +8,7 @@
 namespace mantissa {
 
 class LayerCache;
+struct CacheFormat;
 
 // The keys and values of the tokens that a transformer has seen, for a batch of sequences of one length.
 class KvCache {
@@ -25,9 +26,11 @@ class KvCache {
   LayerCache& layer(size_t index);
 
  private:
+  class Layer;
+
   int64_t capacity_;
-  size_t format_;
-  std::vector<std::unique_ptr<LayerCache>> layers_;
+  const CacheFormat& format_;
+  std::vector<std::unique_ptr<Layer>> layers_;
 };
 
 }  // namespace mantissa

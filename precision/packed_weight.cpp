@@ -9,6 +9,7 @@
 #include "kernels/gemm.h"
 #include "kernels/layout.h"
 #include "kernels/quantize.h"
+#include "precision/row_scaling.h"
 
 namespace mantissa {
 namespace {
@@ -20,9 +21,12 @@ Tensor times_gains(const Tensor& matrix, const Tensor& gains) {
   return out;
 }
 
-QuantizedTensor rounded_input(const PackedWeight::Piece& piece, const Tensor& x, const Tensor& non_finite) {
+QuantizedTensor rounded_input(const PackedWeight::Piece& piece, const Tensor& x, const Tensor& non_finite,
+                              bool batch_invariant) {
   if (!piece.input) return QuantizedTensor::plain(x);
   const kernels::QuantizeOptions options{.non_finite = non_finite, .multiplier = piece.input_multiplier};
+  if (batch_invariant && couples_rows({*piece.input, options}))
+    return quantize_rows_apart(x, {*piece.input, options});
   if (piece.input_offset == 0) return kernels::quantize(x, *piece.input, options);
   const Tensor offset = Tensor::scalar(piece.input_offset, x.device());
   const Tensor shifted = Tensor::empty(x.shape(), DType::fp32, x.device());
@@ -87,19 +91,24 @@ std::vector<QuantizedTensor> lined_up(std::span<const QuantizedTensor> parts) {
 
 }  // namespace
 
-void PackedWeight::multiply(const Tensor& x, const Tensor& bias, const Tensor& non_finite,
-                            const Tensor& out) const {
+void PackedWeight::multiply(const Tensor& x, const Tensor& bias, const Tensor& non_finite, const Tensor& out,
+                            bool batch_invariant) const {
   const Tensor input = times_gains(x.matrix(), input_gains);
   const Tensor sums = pieces.size() > 1 ? Tensor::empty(out.shape(), DType::fp32, out.device()) : out;
   const auto operand = [&](const QuantizedTensor& matrix) {
-    return x.rows() > 1 ? for_tensor_cores(matrix, out.dtype()) : matrix;
+    return x.rows() > (batch_invariant && pieces.size() == 1 ? kernels::kFewRows : 1)
+               ? for_tensor_cores(matrix, out.dtype())
+               : matrix;
   };
   for (const Piece& piece : pieces) {
     const Tensor own = piece.channels.defined() ? select_columns(input, piece.channels) : input;
-    const QuantizedTensor rounded = rounded_input(piece, own, non_finite);
+    const QuantizedTensor rounded = rounded_input(piece, own, non_finite, batch_invariant);
     const bool first = &piece == pieces.data();
     kernels::gemm(operand(rounded), operand(piece.matrix), sums,
-                  {.transpose_b = true, .bias = first ? bias : Tensor(), .accumulate = !first});
+                  {.transpose_b = true,
+                   .bias = first ? bias : Tensor(),
+                   .accumulate = !first,
+                   .batch_invariant = batch_invariant});
   }
   if (pieces.size() > 1) kernels::convert(sums, out);
 }

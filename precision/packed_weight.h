@@ -25,8 +25,9 @@ struct PackedWeight {
   std::vector<Piece> pieces;
   Tensor input_gains{};  // optional, FP32: a factor for each input channel, applied before quantising
 
-  // Writes x·Wᵀ + bias.
-  void multiply(const Tensor& x, const Tensor& bias, const Tensor& non_finite, const Tensor& out) const;
+  // Writes x·Wᵀ + bias. `batch_invariant` is as in `PrecisionState`.
+  void multiply(const Tensor& x, const Tensor& bias, const Tensor& non_finite, const Tensor& out,
+                bool batch_invariant = false) const;
   // The equivalent weight of a plain linear layer, ignoring the quantisation of the input. It stays quantised
   // if there are no `channels` or `input_gains` to fold in.
   QuantizedTensor matrix() const;

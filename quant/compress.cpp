@@ -1,11 +1,14 @@
 #include "quant/compress.h"
 
 #include <algorithm>
+#include <set>
 
-#include "autograd/parameter_storage.h"
+#include "autograd/forward_context.h"
+#include "autograd/frozen_storage.h"
 #include "core/check.h"
 #include "core/named_table.h"
 #include "kernels/cpu/team.h"
+#include "kernels/quantize.h"
 #include "quant/calibration.h"
 #include "quant/fisher.h"
 #include "quant/layer_compression.h"
@@ -149,6 +152,19 @@ std::vector<LayerReport> compress_backwards(LanguageModel& model, const Compress
   return reports;
 }
 
+// Only the head has inputs to round, and so has an embedding that is tied to it.
+void pack_ends(LanguageModel& model, const CompressOptions& options, const LayerFormat& format) {
+  for (Parameter* weight :
+       std::set{model.embeddings()[0]->parameters()[0], model.outputs().back()->parameters()[0]}) {
+    const Tensor values = weight->gathered();
+    require(all_finite(values), "{} has non-finite values", weight->name());
+    const PackedWeight packed{
+        {{kernels::quantize(values, format.weights), weight->is_head() ? format.inputs : std::nullopt}}};
+    FrozenStorage::assign_packed(*weight, [packed] { return packed; });
+  }
+  model.initialize(1, options.device);
+}
+
 }  // namespace
 
 CompressMethod method_named(std::string_view name) { return row_named(kMethods, name, "`method`").value; }
@@ -163,6 +179,11 @@ bool CompressOptions::needs_calibration() const {
 void CompressOptions::validate() const {
   require(!formats.empty(), "no layer is left to compress");
   for (const auto& [layer, format] : formats) require_suitable(format, method);
+  if (head) {
+    require(head->weights.element.packed() && !has_static_scale(*head),
+            "`head` takes a format of 8 bits or fewer, and no static scale for its inputs");
+    require_suitable(*head, CompressMethod::rtn);
+  }
   require(damping >= 0 && damping <= 10, "`damping` must be from 0 to 10, not {}", damping);
   require(!smoothing || (*smoothing >= 0 && *smoothing <= 1), "`smoothing` must be from 0 to 1, not {}",
           smoothing.value_or(0));
@@ -179,6 +200,7 @@ std::vector<LayerReport> compress(LanguageModel& model, const CompressOptions& o
   const auto work = [&] {
     reports = options.method == CompressMethod::yaqa ? compress_backwards(model, options)
                                                      : compress_forwards(model, options);
+    if (options.head) pack_ends(model, options, *options.head);
   };
   options.device == Device::cpu ? cpu::with_team(work) : work();
   return reports;

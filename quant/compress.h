@@ -32,6 +32,8 @@ struct CompressOptions {
 
   Device device = Device::cpu;
   Progress progress{};
+  // If set, the head and the token embedding are packed too, by rounding to nearest.
+  std::optional<LayerFormat> head{};
 
   bool needs_calibration() const;
   // Throws if the method, the formats and the settings do not go together.

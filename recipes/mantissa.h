@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/random_numbers.h"
 #include "data/windows.h"
+#include "inference/engine.h"
 #include "inference/generate.h"
 #include "inference/session.h"
 #include "kernels/threads.h"

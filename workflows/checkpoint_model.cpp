@@ -85,6 +85,9 @@ ModelFolder model_in_checkpoint(const std::filesystem::path& checkpoint, bool ve
   const auto manifest = std::make_shared<const Manifest>(read_manifest(checkpoint));
   require_known_version(*manifest, checkpoint);
   const TrainConfig config = config_of(*manifest, checkpoint);
+  require(!config.has_draft_head(),
+          "{} holds a draft head, not a model; finish its run, and name the folder draft as `draft`",
+          checkpoint);
   const RunPlan plan = plan_of(config, checkpoint);
   require(plan.lora || plan.model.layers <= manifest->parameters_size(),
           "{} does not fit its run's config: it has too few parameters", checkpoint);

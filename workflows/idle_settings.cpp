@@ -159,6 +159,11 @@ std::vector<std::string> notes_on_idle_settings(const TrainConfig& config, const
                 "there is no `lora`, so every weight is trained");
   notes.idle_if(!config.lora_layers().empty() && !plan.lora, "lora_layers",
                 "there is no `lora`, so every weight is trained");
+  notes.idle_if(config.has_draft_depth() && !plan.draft, "draft_depth", "there is no `draft_head`");
+  notes.idle_if(config.has_draft_vocab() && (!plan.draft || plan.draft->kind == DraftKind::eagle),
+                "draft_vocab", "`draft_head` is neither medusa nor eagle3");
+  notes.idle_if(config.dropout() > 0 && plan.draft, "dropout", "a draft head has none");
+  notes.idle_if(config.recompute() && plan.draft, "recompute", "a draft head keeps its activations");
   notes.idle_if(config.keep_zeros() && !config.has_init(), "keep_zeros", "a new model has no zeros to keep");
   notes.idle_if(config.sliding_window() > 0 && !has_window(plan.model), "sliding_window",
                 "no layer of this model slides");

@@ -24,7 +24,8 @@ using analysis::kSummaryFile;
 using analysis::Phase;
 
 // The summary comes first, because it marks the run as finished.
-constexpr std::array kResults{kSummaryFile, kDivergenceFile, kReportFile, kProfileFile, "model", "adapter"};
+constexpr std::array kResults{kSummaryFile, kDivergenceFile, kReportFile, kProfileFile,
+                              "model",      "adapter",       "draft"};
 constexpr std::array kRecords{kMetricsFile, kHistoryFile, kConfigFile};
 
 bool has_content(const std::filesystem::path& path) {
@@ -125,7 +126,8 @@ std::filesystem::path RunFolder::chosen(const Communicator& ranks, const std::fi
 
 RunFolder::RunFolder(std::filesystem::path path)
     : history(analysis::RunHistory::read(path).value_or(analysis::RunHistory())), path_(std::move(path)) {
-  for (const std::filesystem::path& folder : {path_, model_in(path_), adapter_in(path_), path_ / "spikes"})
+  for (const std::filesystem::path& folder :
+       {path_, model_in(path_), adapter_in(path_), draft_in(path_), path_ / "spikes"})
     remove_drafts(folder);
   finish_setting_aside();
 }

@@ -47,6 +47,7 @@ class RunFolder {
 
   static std::filesystem::path model_in(const std::filesystem::path& run) { return run / "model"; }
   static std::filesystem::path adapter_in(const std::filesystem::path& run) { return run / "adapter"; }
+  static std::filesystem::path draft_in(const std::filesystem::path& run) { return run / "draft"; }
 
   // Finishes going back, if a job was killed while it did so.
   explicit RunFolder(std::filesystem::path path);

@@ -68,6 +68,26 @@ std::optional<LoraOptions> lora_of(const TrainConfig& config, const Precision& p
   return options;
 }
 
+DraftConfig draft_of(const TrainConfig& config, const TransformerConfig& model) {
+  constexpr int64_t kUsualVocab = 16384;
+  DraftConfig draft = DraftConfig::for_model(draft_kind_named(config.draft_head()), model);
+  require(config.has_init(), "`draft_head` trains a head for a model; name that with `init`");
+  for (const auto& [is_set, setting] : {std::pair(config.has_lora(), "`lora.rank`"),
+                                        {config.qlora(), "`qlora`"},
+                                        {config.has_teacher(), "`teacher`"},
+                                        {config.tensor_parallel() > 1, "`tensor_parallel`"},
+                                        {config.keep_zeros(), "`keep_zeros`"}})
+    require(!is_set, "{} does not go with `draft_head`, which trains only the head; leave it out",
+            with_settings(setting));
+  if (config.has_draft_depth()) draft.depth = config.draft_depth();
+  require(draft.depth >= 1 && draft.depth <= DraftConfig::kMostDepth,
+          "`draft_depth` must be from 1 to {}, not {}", DraftConfig::kMostDepth, draft.depth);
+  const int64_t vocab = config.has_draft_vocab() ? config.draft_vocab() : kUsualVocab;
+  require(vocab >= 1, "`draft_vocab` must be at least 1, not {}", vocab);
+  if (draft.kind != DraftKind::eagle && vocab < model.vocab) draft.vocabulary.resize(vocab);
+  return draft;
+}
+
 void require_input_kept(const TrainConfig& config) {
   std::error_code absent;
   const std::filesystem::path out = config.out();
@@ -146,7 +166,7 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device, const 
   if (config.has_init()) {
     model = folder.emplace(init != nullptr ? *init : open_model(config.init())).config();
     require_agreement(config, model);
-    if (!lora) folder = folder->unpacked();
+    if (!lora && !config.has_draft_head()) folder = folder->unpacked();
   } else if (config.has_tokenizer()) {
     model = new_model(config);
     // A teacher often has more rows than its tokenizer has tokens.
@@ -167,6 +187,8 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device, const 
   require(config.batch() >= 1, "`batch` must be at least 1, not {}", config.batch());
   require(windows.context >= 1, "`context` must be at least 1, not {}", windows.context);
   require_input_kept(config);
+  if (config.has_draft_head()) draft = draft_of(config, model);
+  require(!draft || windows.context >= 2, "`draft_head` needs a `context` of at least 2");
   if (teacher) {
     require_same_tokens("`teacher`", *teacher, folder ? &*folder : nullptr);
     require_teacher_fits("`teacher`", *teacher, model.vocab, windows.context);
@@ -189,6 +211,14 @@ estimates::Workload RunPlan::workload() const {
   work.optimizer = engine.optimizer.rule;
   work.state = engine.optimizer.state;
   if (teacher) work.teacher = {teacher->config(), estimates::Frozen::of(*teacher)};
+  if (draft && folder) {
+    // A stand-in for the head: a block for each step, with the head's vocabulary.
+    work.model = draft->block;
+    work.model.layers = draft->kind == DraftKind::medusa ? 1 : draft->depth;
+    work.model.vocab = draft->classes() * (draft->kind == DraftKind::medusa ? draft->depth : 1);
+    work.model.tied_head = true;
+    work.teacher = {model, estimates::Frozen::of(*folder)};
+  }
   if (!lora) return work;
   estimates::Frozen frozen = folder ? estimates::Frozen::of(*folder) : estimates::Frozen();
   if (lora->base_format && !frozen.packed_bytes)
@@ -225,6 +255,8 @@ RunSettings RunPlan::settings(const TrainConfig& config) const {
   add("--warmup", config.warmup());
   add("--schedule", lower_case(config.schedule()));
   if (lower_case(config.schedule()) == "wsd") add("--cooldown", config.cooldown());
+  add("--draft-head", draft ? name_of(draft->kind) : "not given");
+  if (draft) add("--draft-depth", draft->depth);
   if (lora) {
     add("--lora-alpha", lora->alpha.value_or(2.0 * static_cast<double>(lora->rank)));
     add("--qlora", lora->base_format.has_value());

@@ -2,6 +2,7 @@
 
 #include "analysis/estimates/workload.h"
 #include "data/windows.h"
+#include "models/draft_heads.h"
 #include "models/lora.h"
 #include "models/model_folder.h"
 #include "workflows/config.h"
@@ -30,6 +31,9 @@ struct RunPlan {
   RunOptions run;
   WindowOptions windows;
   std::optional<LoraOptions> lora;
+  // If set, the run trains this head instead of the model. Its vocabulary has the right size, and the data
+  // decides which tokens it holds.
+  std::optional<DraftConfig> draft;
 };
 
 }  // namespace mantissa

@@ -4,9 +4,22 @@
 #include "core/check.h"
 #include "core/json.h"
 #include "data/packing.h"
+#include "models/draft_heads.h"
 #include "workflows/inputs.h"
 
 namespace mantissa {
+namespace {
+
+// Keeps the teacher off the student's tape, and out of its precision.
+struct Apart {
+  explicit Apart(DType dtype) : own_dtype(dtype) {}
+
+  const NoTape not_training;
+  const ContextScope no_recipe{ForwardContext()};
+  const Autocast own_dtype;
+};
+
+}  // namespace
 
 void require_teacher_fits(std::string_view setting, const ModelFolder& teacher, int64_t vocab,
                           int64_t context) {
@@ -46,11 +59,16 @@ Teacher::Teacher(const ModelFolder& folder, Device device, DType dtype)
   model_->initialize(1, device, dtype);
 }
 
-Logits Teacher::operator()(const Batch& batch) const {
-  const NoTape not_training;
-  const ContextScope no_recipe({});
-  const Autocast own_dtype(dtype_);
-  return (*model_)(batch.inputs, sequences_of(batch));
+ModelStates Teacher::states(const Batch& batch, std::span<const int64_t> taps) const {
+  const Apart apart(dtype_);
+  const Sequences sequences = sequences_of(batch);
+  return forward_tapped(*model_, model_->embed(batch.inputs, 0, sequences.positions), sequences, taps,
+                        [](size_t /*layer*/) -> LayerCache* { return nullptr; });
+}
+
+Var Teacher::embedded(const Tensor& tokens) const {
+  const Apart apart(dtype_);
+  return embedded_by(*model_, tokens);
 }
 
 }  // namespace mantissa

@@ -3,6 +3,7 @@
 
 #include "data/batch.h"
 #include "models/model_folder.h"
+#include "models/tapped_forward.h"
 
 namespace mantissa {
 
@@ -18,7 +19,11 @@ class Teacher {
   // It computes in `dtype`, whatever recipe the student has.
   Teacher(const ModelFolder& folder, Device device, DType dtype);
 
-  Logits operator()(const Batch& batch) const;
+  LanguageModel& model() const { return *model_; }
+  Logits operator()(const Batch& batch) const { return states(batch, {}).logits; }
+  ModelStates states(const Batch& batch, std::span<const int64_t> taps) const;
+  // The rows of its token embedding.
+  Var embedded(const Tensor& tokens) const;
 
  private:
   std::unique_ptr<LanguageModel> model_;

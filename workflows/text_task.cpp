@@ -8,11 +8,13 @@
 #include "chat/chat_template.h"
 #include "chat/jinja/strings.h"
 #include "core/check.h"
+#include "core/checksum.h"
 #include "core/device_runtime.h"
 #include "core/json.h"
 #include "core/named_table.h"
 #include "core/text.h"
 #include "kernels/threads.h"
+#include "models/draft_folder.h"
 #include "models/family.h"
 #include "models/hf/qat_scales.h"
 #include "parallel/together.h"
@@ -84,7 +86,7 @@ TextInputs::TextInputs(const TrainConfig& config, const World& world, Device dev
                        const Feedback& feedback) {
   if (config.has_init()) init = open_model(config.init(), world.is_first());
   const RunPlan plan = plan_that_fits(config, world, device, init);
-  if (init && init->is_quantized() && !plan.lora) {
+  if (init && init->is_quantized() && !plan.lora && !plan.draft) {
     require(plan.teacher || plan.run.engine.precision.is_qat(),
             "`init` {} is quantised, so its weights cannot be trained; add `lora.rank` RANK, `teacher` DIR "
             "or a qat `precision`, or start from the model before quantising",
@@ -134,7 +136,14 @@ TextTask::TextTask(TrainConfig config, const TextInputs& inputs, const World& wo
       samples_(inputs.training, plan_.windows),
       validation_(batches_in_order(inputs.validation, plan_.windows.batch,
                                    {plan_.windows.context, config_.eval_tokens()})),
-      model_(plan_.make_model()) {
+      model_(plan_.draft ? nullptr : plan_.make_model()) {
+  if (plan_.draft && plan_.folder) {
+    DraftConfig draft = *plan_.draft;
+    if (!draft.vocabulary.empty())
+      draft.vocabulary = commonest_tokens(samples_, plan_.model.vocab, draft.classes());
+    draft_ =
+        std::make_unique<DraftTraining>(draft, *plan_.folder, device, plan_.run.engine.precision.compute);
+  }
   if (plan_.teacher) teacher_.emplace(*plan_.teacher, device, plan_.run.engine.precision.compute);
   if (!config_.has_epochs()) return;
   const double samples = config_.epochs() * static_cast<double>(samples_.per_epoch());
@@ -145,6 +154,7 @@ TextTask::TextTask(TrainConfig config, const TextInputs& inputs, const World& wo
 }
 
 Loss TextTask::loss(const Batch& batch) {
+  if (draft_) return draft_->loss(batch);
   if (!teacher_) return next_token_loss(*model_, batch);
   // The teacher goes first, so that its activations are gone before the student's are saved.
   const Logits taught = (*teacher_)(batch);
@@ -159,6 +169,12 @@ RunSettings TextTask::settings() {
   for (const Packing* packing : samples_.packings())
     records += fmt::format("{} with checksum {:016x} ", packing->records(), packing->checksum());
   all.emplace_back("the packing of --data", records.empty() ? "none" : records);
+  if (draft_) {
+    const std::vector<int32_t>& tokens = draft_->head().config.vocabulary;
+    all.emplace_back("--draft-vocab",
+                     fmt::format("{} tokens with checksum {:016x}", draft_->head().config.classes(),
+                                 Checksum::of(fmt::to_string(fmt::join(tokens, " ")))));
+  }
   // A LoRA checkpoint holds only the adapters, so a resume must check that the base model is the same.
   if (plan_.lora)
     all.emplace_back(kFrozenBase, config_.has_init() ? inputs_.fingerprints.back().second : "random");
@@ -181,6 +197,7 @@ std::string TextTask::locate(int64_t sample) {
 }
 
 void TextTask::save(const World& world, const std::filesystem::path& run) {
+  if (draft_) return save_draft_head(world, draft_->head(), RunFolder::draft_in(run));
   if (plan_.lora) save_adapter(world, *model_, RunFolder::adapter_in(run), config_.init());
   SaveOptions options{.unpack = true};
   if (plan_.folder) options.extras = plan_.folder->extras();
@@ -191,9 +208,13 @@ void TextTask::save(const World& world, const std::filesystem::path& run) {
 }
 
 std::string TextTask::describe_model() const {
-  return fmt::format("{}, {}, width {}, context {}; {} parameters", name_of(plan_.model.arch),
-                     counted(plan_.model.layers, "layer"), plan_.model.width, plan_.windows.context,
-                     with_commas(std::llround(plan_.model.parameter_count())));
+  const std::string head =
+      !draft_ ? ""
+              : fmt::format("{} head of {} parameters, for a frozen ", name_of(draft_->head().config.kind),
+                            with_commas(draft_->head().parameter_count()));
+  return head + fmt::format("{}, {}, width {}, context {}; {} parameters", name_of(plan_.model.arch),
+                            counted(plan_.model.layers, "layer"), plan_.model.width, plan_.windows.context,
+                            with_commas(std::llround(plan_.model.parameter_count())));
 }
 
 std::string TextTask::describe_adapters() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "data/samples.h"
+#include "workflows/draft_training.h"
 #include "workflows/inputs.h"
 #include "workflows/run_plan.h"
 #include "workflows/teacher.h"
@@ -21,7 +22,8 @@ struct TextInputs {
   RunSettings fingerprints;
 };
 
-// Trains the built-in language model on its data, as a config says. The inputs must outlive the task.
+// Trains the built-in language model or a draft head on its data, as a config says. The inputs must outlive
+// the task.
 class TextTask final : public TrainingTask {
  public:
   TextTask(TrainConfig config, const TextInputs& inputs, const World& world, Device device);
@@ -30,10 +32,13 @@ class TextTask final : public TrainingTask {
   // The config, with the steps in place of any epochs.
   const TrainConfig& resolved_config() const { return config_; }
 
-  Module& model() override { return *model_; }
-  Batch batch_from(int64_t sample) override { return samples_.from_sample(sample); }
+  Module& model() override { return draft_ ? static_cast<Module&>(draft_->head()) : *model_; }
+  Batch batch_from(int64_t sample) override { return prepared(samples_.from_sample(sample)); }
   Loss loss(const Batch& batch) override;
-  Batches validation() override { return validation_.batches; }
+  Batches validation() override {
+    return {validation_.batches.count,
+            [this](int64_t index) { return prepared(validation_.batches.at(index)); }};
+  }
   RunSettings settings() override;
   std::vector<std::pair<std::string, std::string>> describe() override;
   std::string locate(int64_t sample) override;
@@ -51,6 +56,8 @@ class TextTask final : public TrainingTask {
   std::string describe_attention(Device device) const;
 
  private:
+  Batch prepared(const Batch& batch) const { return draft_ ? draft_->prepared(batch) : batch; }
+
   TrainConfig config_;
   const TextInputs& inputs_;
   RunPlan plan_;
@@ -58,7 +65,8 @@ class TextTask final : public TrainingTask {
   MeasuredBatches validation_;
   std::unique_ptr<LanguageModel> model_;
   std::optional<Teacher> teacher_;
-  std::optional<Tokenizer> tokenizer_;  // loaded for the first spike
+  std::unique_ptr<DraftTraining> draft_;  // if set, there is no `model_`
+  std::optional<Tokenizer> tokenizer_;    // loaded for the first spike
 };
 
 }  // namespace mantissa

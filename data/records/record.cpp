@@ -208,6 +208,12 @@ std::string describe_fields(const Value& fields) {
   return names.empty() ? "it has no fields" : fmt::format("its fields are {:.600}", names);
 }
 
+std::string text_field_of(const Value& fields, std::string_view name) {
+  const Value value = field(fields, name);
+  if (!value.is_defined()) fail("there is no field '{}'; {}", name, describe_fields(fields));
+  return text_in(value, name);
+}
+
 Content content_of(const Value& fields, const std::string& text_field) {
   if (std::optional<Chat> chat = text_field.empty() ? chat_in(fields) : std::nullopt) {
     if (chat->messages.empty()) return Value(nullptr);

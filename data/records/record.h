@@ -19,6 +19,9 @@ bool has_known_field(const jinja::Value& fields);
 // Such as "its fields are id, title".
 std::string describe_fields(const jinja::Value& fields);
 
+// The text in the field of this name, which must be there.
+std::string text_field_of(const jinja::Value& fields, std::string_view name);
+
 // A string for a document, none if its field is null, or a chat.
 using Content = std::variant<jinja::Value, Chat>;
 Content content_of(const jinja::Value& fields, const std::string& text_field);

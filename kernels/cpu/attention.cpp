@@ -23,25 +23,6 @@ constexpr int kQueryVectors = 2;
 constexpr int64_t kQueries = kQueryVectors * kLanes;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-// Computes out = a × b, or out += a × b. Each row of `out` must be padded to whole vectors.
-template <bool Accumulate>
-void multiply_into(Factors factors, int64_t rows, int64_t columns, float* out, int64_t stride) {
-  const float* b = factors.b;
-  for (int64_t top = 0; top < rows; top += kPatchRows, factors.a += kPatchRows * factors.a_row) {
-    for (int64_t left = 0; left < columns; left += kPatchColumns) {
-      factors.b = b + left;
-      float* patch = out + top * stride + left;
-      multiply(rows - top, ceil_div(columns - left, kLanes), factors,
-               [patch, stride](const auto& sums) MANTISSA_INLINE {
-                 for_sums(sums, [patch, stride](int64_t row, int64_t i, Floats sum) MANTISSA_INLINE {
-                   float* place = patch + row * stride + i;
-                   store(Accumulate ? load(place) + sum : sum, place);
-                 });
-               });
-    }
-  }
-}
-
 // The rows of one head of one sequence, one row per token.
 struct HeadRows {
   Values first;
@@ -50,12 +31,6 @@ struct HeadRows {
   HeadRows(const Tensor& tensor, int64_t sequence, int64_t column)
       : first(Values(tensor) + (sequence * tensor.shape()[1] * tensor.columns() + column)),
         stride(tensor.columns()) {}
-
-  HeadRows from(int64_t row) const {
-    HeadRows later = *this;
-    later.first = first + row * stride;
-    return later;
-  }
 };
 
 // The queries that are taken together, and the range of keys that any of them sees. Their scores start with
@@ -72,9 +47,7 @@ class HeadMath {
       : size(spec.heads.size),
         width(round_up(size, kLanes)),
         tokens(qkv.shape()[1]),
-        keys(spec.first_position + tokens),
         scale(spec.score_scale()),
-        first_position_(spec.first_position),
         causal_(spec.causal),
         is_masked_(spec.is_masked()),
         key_mask_(spec.key_mask.data<float>()),
@@ -113,15 +86,14 @@ class HeadMath {
   QueryBlock block_at(int64_t sequence, int64_t first) const {
     const int64_t queries = queries_from(first),
                   first_key = first_keys_.earliest(sequence, first, first + queries);
-    return {sequence, first, queries, first_key,
-            (causal_ ? first_position_ + first + queries : keys) - first_key};
+    return {sequence, first, queries, first_key, (causal_ ? first + queries : tokens) - first_key};
   }
 
   // Computes out[keys, queries] = by_key[keys, size] × transposed[size, queries].
   void dot_with_block(const float* by_key, const float* transposed, const QueryBlock& block,
                       float* out) const {
-    multiply_into<false>({by_key + block.first_key * width, width, 1, transposed, kQueries, size}, block.keys,
-                         kQueries, out, kQueries);
+    multiply_into<Sums::replace>({by_key + block.first_key * width, width, 1, transposed, kQueries, size},
+                                 block.keys, kQueries, out, kQueries);
   }
 
   // Sets to minus infinity the scores of keys that are padding, too early or in the future.
@@ -145,21 +117,20 @@ class HeadMath {
 
   // Computes out[queries, size] = transpose(weights[keys, queries]) × by_key[keys, size].
   void mix_keys(const float* weights, const float* by_key, const QueryBlock& block, float* out) const {
-    multiply_into<false>({weights, 1, kQueries, by_key + block.first_key * width, width, block.keys},
-                         block.queries, width, out, width);
+    multiply_into<Sums::replace>({weights, 1, kQueries, by_key + block.first_key * width, width, block.keys},
+                                 block.queries, width, out, width);
   }
 
   // Computes out[keys, size] += weights[keys, queries] × by_query[queries, size].
   void mix_queries(const float* weights, const float* by_query, const QueryBlock& block, float* out) const {
-    multiply_into<true>({weights, kQueries, 1, by_query, width, block.queries}, block.keys, width,
-                        out + block.first_key * width, width);
+    multiply_into<Sums::add>({weights, kQueries, 1, by_query, width, block.queries}, block.keys, width,
+                             out + block.first_key * width, width);
   }
 
-  const int64_t size, width, tokens, keys;
+  const int64_t size, width, tokens;
   const float scale;
 
  private:
-  int64_t first_position_;
   bool causal_, is_masked_;
   const float* key_mask_;
   kernels::FirstKeys first_keys_;
@@ -207,68 +178,22 @@ void differentiate_softmax(float* scores, float* gradients, int64_t keys, int64_
   }
 }
 
-// Attention for a single query, as in generation. Reads the KV cache in place, whereas the blocked path
-// copies it. It reads `seen` keys, and returns the log-sum-exp of their scores.
-float attend_once(const HeadMath& math, int64_t seen, const HeadRows query, const HeadRows keys,
-                  const HeadRows values, const HeadRows out) {
-  const auto [scaled, weights, mixed] = scratch(math.width, seen + kLanes, math.width);
-  math.read(query, 0, 1, math.scale, scaled);
-  float peak = kMinusInfinity;
-  for (int64_t key = 0; key < seen; ++key) {
-    Floats sum = zeros();
-    for_lanes(math.size, [&, scaled = scaled](int64_t i, auto lanes) MANTISSA_INLINE {
-      sum = hn::MulAdd(keys.first.load(key * keys.stride + i, lanes), load(scaled + i), sum);
-      values.first.prefetch(key * values.stride + i);
-    });
-    weights[key] = sum_of(sum);
-    peak = std::max(peak, weights[key]);
-  }
-  Floats totals = zeros();
-  for (int64_t key = 0; key < seen; key += kLanes) {
-    store(first_lanes(decay(load(weights + key) - splat(peak)), seen - key), weights + key);
-    totals = totals + load(weights + key);
-  }
-  std::fill_n(mixed, math.width, 0.0F);
-  for (int64_t key = 0; key < seen; ++key) {
-    const Floats weight = splat(weights[key]);
-    for (int64_t i = 0; i < math.size; i += kLanes)
-      store(hn::MulAdd(values.first.load(key * values.stride + i), weight, load(mixed + i)), mixed + i);
-  }
-  const float total = sum_of(totals);
-  math.write(
-      mixed, 0, 1, [&](int64_t /*query*/) { return 1 / total; }, out);
-  return peak + std::log(total);
-}
-
 class Attention final : public kernels::AttentionKernels {
  public:
   void forward(const Tensor& qkv, const AttentionSpec& spec,
                const kernels::AttentionOutputs& out) const override {
     const Heads& heads = spec.heads;
     const HeadMath math(qkv, spec);
-    const Tensor& memory = spec.cache.defined() ? spec.cache : qkv;
     parallel_for(qkv.shape()[0] * heads.queries, [&](int64_t task) {
       const int64_t sequence = task / heads.queries;
       const int64_t head = task % heads.queries;
-      const int64_t key_column =
-          memory.columns() - 2 * heads.key_columns() + head / (heads.queries / heads.keys) * heads.size;
-      // With a cache and a window, no query sees the oldest keys.
-      const int64_t skipped = spec.cache.defined() ? math.block_at(sequence, 0).first_key : 0,
-                    seen = math.keys - skipped;
-      const HeadRows key_rows = HeadRows(memory, sequence, key_column).from(skipped);
-      const HeadRows value_rows = HeadRows(memory, sequence, key_column + heads.key_columns()).from(skipped);
-      if (math.tokens == 1 && !spec.key_mask.defined()) {
-        out.log_weights.data<float>()[task] =
-            attend_once(math, seen, {qkv, sequence, head * heads.size}, key_rows, value_rows,
-                        {out.values, sequence, head * heads.size});
-        return;
-      }
-      const int64_t all = math.keys * math.width;
+      const int64_t key_column = heads.query_columns() + head / (heads.queries / heads.keys) * heads.size;
+      const int64_t all = math.tokens * math.width;
       const int64_t few = kQueries * math.width;
       const auto [keys, values, block, transposed, scores] =
-          scratch(all, all, few, few, math.keys * kQueries);
-      math.read(key_rows, 0, seen, 1, keys + skipped * math.width);
-      math.read(value_rows, 0, seen, 1, values + skipped * math.width);
+          scratch(all, all, few, few, math.tokens * kQueries);
+      math.read({qkv, sequence, key_column}, 0, math.tokens, 1, keys);
+      math.read({qkv, sequence, key_column + heads.key_columns()}, 0, math.tokens, 1, values);
       for (int64_t first = 0; first < math.tokens; first += kQueries) {
         const QueryBlock part = math.block_at(sequence, first);
         math.read_block({qkv, sequence, head * heads.size}, first, math.scale, block, transposed);
@@ -300,12 +225,12 @@ class Attention final : public kernels::AttentionKernels {
       const int64_t sequence = task / heads.keys;
       const int64_t key_column = heads.query_columns() + task % heads.keys * heads.size;
       const int64_t value_column = key_column + heads.key_columns();
-      const int64_t all = math.keys * math.width;
+      const int64_t all = math.tokens * math.width;
       const int64_t few = kQueries * math.width;
       const auto [keys, values, at_keys, at_values, queries, upstream, transposed, weights, at_scores] =
-          scratch(all, all, all, all, few, few, few, math.keys * kQueries, math.keys * kQueries);
-      math.read({qkv, sequence, key_column}, 0, math.keys, 1, keys);
-      math.read({qkv, sequence, value_column}, 0, math.keys, 1, values);
+          scratch(all, all, all, all, few, few, few, math.tokens * kQueries, math.tokens * kQueries);
+      math.read({qkv, sequence, key_column}, 0, math.tokens, 1, keys);
+      math.read({qkv, sequence, value_column}, 0, math.tokens, 1, values);
       for (float* sums : {at_keys, at_values}) std::fill_n(sums, all, 0.0F);
       for (int64_t head = task * group; head < (task + 1) * group; ++head) {
         const int64_t column = head % heads.queries * heads.size;
@@ -326,8 +251,8 @@ class Attention final : public kernels::AttentionKernels {
         }
       }
       const auto unscaled = [](int64_t) { return 1.0F; };
-      math.write(at_keys, 0, math.keys, unscaled, {out, sequence, key_column});
-      math.write(at_values, 0, math.keys, unscaled, {out, sequence, value_column});
+      math.write(at_keys, 0, math.tokens, unscaled, {out, sequence, key_column});
+      math.write(at_values, 0, math.tokens, unscaled, {out, sequence, value_column});
     });
   }
 

@@ -95,6 +95,15 @@ HWY_INLINE void with_minifloat_decoder(const ElementFormat& element, const Use& 
   });
 }
 
+// Picks from sixteen lanes by the last four bits of each code. AVX-512 ignores the other bits by itself.
+HWY_INLINE Floats look_up(Floats table, Ints codes) {
+#if HWY_TARGET == HWY_AVX3
+  return Floats{_mm512_maskz_permutexvar_ps(0xFFFF, codes.raw, table.raw)};
+#else
+  return hn::TableLookupLanes(table, hn::IndicesFromVec(kFloats, codes & splat_bits(15)));
+#endif
+}
+
 // Calls `use` with a function that decodes a vector of codes, each held in the top bits of its lane.
 template <class Use>
 HWY_INLINE void with_decoder(const ElementFormat& element, const Use& use) {
@@ -114,7 +123,7 @@ HWY_INLINE void with_decoder(const ElementFormat& element, const Use& use) {
   const float* table = is_e2m1 ? kE2M1.data() : element.codebook.data();
   use([=](Ints top) MANTISSA_INLINE {
     const Ints code = shift_in_zeros(top, unused_bits);
-    if constexpr (kLanes == 16) return hn::TableLookupLanes(load(table), hn::IndicesFromVec(kFloats, code));
+    if constexpr (kLanes == 16) return look_up(load(table), code);
     return hn::GatherIndex(kFloats, table, code);
   });
 }

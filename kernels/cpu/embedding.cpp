@@ -35,6 +35,12 @@ class Embedding final : public kernels::EmbeddingKernels {
     });
   }
 
+  void copy_rows(const Tensor& table, const Tensor& ids, const Tensor& out) const override {
+    const int64_t bytes = table.bytes() / table.rows();
+    for (std::byte* to = out.data(); const int32_t id : checked_ids(ids, table.rows()))
+      to = std::copy_n(table.data() + id * bytes, bytes, to);
+  }
+
   // Threads split the columns, not the tokens, because tokens with the same id add to the same row.
   void backward(const Tensor& gradient, const Tensor& ids, const Tensor& table_gradient) const override {
     const auto rows = checked_ids(ids, table_gradient.rows());

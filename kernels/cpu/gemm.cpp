@@ -4,10 +4,12 @@
 #include "kernels/gemm.h"
 
 #include "core/check.h"
+#include "kernels/cpu/byte_product.h"
 #include "kernels/cpu/gemm_route.h"
 #include "kernels/cpu/gemm_tiling.h"
 #include "kernels/cpu/integer_gemm.h"
 #include "kernels/cpu/onednn_gemm.h"
+#include "kernels/cpu/row_product.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/gemm.cpp"
@@ -15,7 +17,6 @@
 
 #include "kernels/cpu/decode-inl.h"
 #include "kernels/cpu/multiply-inl.h"
-#include "kernels/cpu/row_product.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mantissa::cpu::HWY_NAMESPACE {
@@ -210,10 +211,14 @@ class TileProduct {
   float* scales_ = nullptr;
 };
 
+int64_t slab_for(int64_t depth, int64_t deepest) {
+  return round_up(ceil_div(depth, ceil_div(depth, deepest)), QuantizedTensor::kRowPadding);
+}
+
 void multiply_in_slabs(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
                        const GemmOptions& options, int64_t deepest_slab, const Destination& result) {
   const int64_t depth = options.transpose_a ? a.rows : a.columns;
-  const int64_t slab = round_up(ceil_div(depth, ceil_div(depth, deepest_slab)), QuantizedTensor::kRowPadding);
+  const int64_t slab = slab_for(depth, deepest_slab);
   const int64_t cached_columns = panel_bytes() / (slab * size_of(DType::fp32));
   const TileRules rules{
       .row_step = options.transpose_a ? kLanes : kPatchRows,
@@ -242,8 +247,12 @@ class Gemm final : public kernels::GemmKernels {
  public:
   void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
             const GemmOptions& options) const override {
-    if (options.is_row_product(a)) return cpu::multiply_row(a, b, out, options);
+    if (options.is_generating(a) && cpu::multiply_bytes(a, b, out, options.bias)) return;
+    if (options.is_row_product(a) &&
+        cpu::multiply_rows(a, b, out, options.bias, slab_for(a.columns, kMaxDepth)))
+      return;
     const Destination result = destination_of(a, b, out, options);
+    if (options.batch_invariant) return multiply_in_slabs(a, b, out, options, kMaxDepth, result);
     if (options.fast_accumulation && kernels::accumulate_fast(a.spec, b.spec))
       return multiply_fast(a, b, out, options, result);
     const auto finish = [&](const Tile& tile, const float* sums, int64_t stride) {

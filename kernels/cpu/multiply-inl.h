@@ -27,13 +27,20 @@ struct Factors {
   const float* b;
   int64_t b_step;
   int64_t depth;
+  // If not null, the sums go on from these, whose rows are `start_stride` apart.
+  const float* start = nullptr;
+  int64_t start_stride = 0;
 };
 
 template <int Rows, int Vectors, class Finish>
 HWY_NOINLINE void multiply_patch(const Factors& factors, const Finish& finish) {
   std::array<std::array<Floats, Vectors>, Rows> sums;
 #pragma GCC unroll 24
-  for (int i = 0; i < Rows * Vectors; ++i) sums[i / Vectors][i % Vectors] = zeros();
+  for (int i = 0; i < Rows * Vectors; ++i)
+    sums[i / Vectors][i % Vectors] =
+        factors.start == nullptr
+            ? zeros()
+            : load(factors.start + i / Vectors * factors.start_stride + i % Vectors * kLanes);
   const float* a = factors.a;
   const float* b = factors.b;
   const int64_t a_row = factors.a_row;
@@ -74,6 +81,31 @@ HWY_INLINE void multiply(int64_t rows, int64_t vectors, const Factors& factors, 
     if (vectors < Vectors) return multiply<Rows, Vectors - 1>(Rows, vectors, factors, finish);
   }
   multiply_patch<Rows, Vectors>(factors, finish);
+}
+
+// What a product does with the sums that are in its place already. `resume` adds its terms to them one by
+// one.
+enum class Sums : uint8_t { replace, add, resume };
+
+// Computes a × b into `out`, each row of which must be padded to whole vectors.
+template <Sums Earlier>
+void multiply_into(Factors factors, int64_t rows, int64_t columns, float* out, int64_t stride) {
+  const float* b = factors.b;
+  factors.start_stride = stride;
+  for (int64_t top = 0; top < rows; top += kPatchRows, factors.a += kPatchRows * factors.a_row) {
+    for (int64_t left = 0; left < columns; left += kPatchColumns) {
+      factors.b = b + left;
+      float* patch = out + top * stride + left;
+      if (Earlier == Sums::resume) factors.start = patch;
+      multiply(rows - top, ceil_div(columns - left, kLanes), factors,
+               [patch, stride](const auto& sums) MANTISSA_INLINE {
+                 for_sums(sums, [patch, stride](int64_t row, int64_t i, Floats sum) MANTISSA_INLINE {
+                   float* place = patch + row * stride + i;
+                   store(Earlier == Sums::add ? load(place) + sum : sum, place);
+                 });
+               });
+    }
+  }
 }
 
 // Fills one vector with four floats from each of several rows, which are `stride` apart.

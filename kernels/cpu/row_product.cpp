@@ -1,184 +1,222 @@
 #include "kernels/cpu/row_product.h"
 
-#include "kernels/cpu/scratch.h"
-#include "kernels/elementwise.h"
-#include "kernels/quantize.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/row_product.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/decode-inl.h"
+#include "kernels/cpu/weight_panel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mantissa::cpu::HWY_NAMESPACE {
 namespace {
 
-// How many rows are summed at once. Their sums are independent, which hides the latency of each addition.
-constexpr int kRows = 4;
-using Sums = std::array<Floats, kRows>;
-using Rows = std::array<int64_t, kRows>;
+// Four vectors of sums hide the latency of their additions, even for one row.
+constexpr int64_t kWidth = 4 * kLanes;
+constexpr int64_t kChunkWords = 64;
+constexpr int kMostRows = HWY_TARGET == HWY_AVX3 ? 8 : 4;
+using Panel = WeightPanel<kWidth>;
 
-template <class Each>
-HWY_INLINE void for_rows(const Each& each) {
-#pragma GCC unroll 4
-  for (int row = 0; row < kRows; ++row) each(row);
-}
-
-// Writes the dot product of each row in [first, last). A short last group repeats its last row.
-template <class Multiply>
-HWY_INLINE void in_groups(int64_t first, int64_t last, float* out, const Multiply& multiply) {
-  for (; first < last; first += kRows) {
-    Rows rows;
-    Sums sums;
-    for_rows([&](int row) MANTISSA_INLINE {
-      rows[row] = std::min(first + row, last - 1);
-      sums[row] = zeros();
-    });
-    multiply(rows, sums);
-    for_rows([&](int row) MANTISSA_INLINE { out[rows[row]] = sum_of(sums[row]); });
+// A codec gives the value of the code at each `place` of a vector of words.
+template <int PerWord>
+struct WideCodec {
+  static constexpr bool kHasScales = false, kHasZeroPoints = false;
+  static constexpr int per_word() { return PerWord; }
+  HWY_INLINE Floats operator()(Ints words, int place) const {
+    if (PerWord == 1) return as_floats(words);
+    return as_floats(place == 0 ? hn::ShiftLeft<16>(words) : words & splat_bits(0xFFFF0000U));
   }
-}
+};
 
-HWY_NOINLINE void multiply_plain(const Tensor& x, const QuantizedTensor& b, int64_t first, int64_t last,
-                                 float* out) {
-  const Values weights(b.codes);
-  const Values inputs(x);
-  const int64_t depth = b.columns;
-  in_groups(first, last, out, [&](const Rows& rows, Sums& sums) MANTISSA_INLINE {
-    for_lanes(depth, [&](int64_t i, auto count) MANTISSA_INLINE {
-      const Floats input = inputs.load(i, count);
-      for_rows([&](int row) MANTISSA_INLINE {
-        weights.prefetch((rows[row] + kRows) * depth + i);
-        sums[row] = hn::MulAdd(weights.load(rows[row] * depth + i, count), input, sums[row]);
-      });
-    });
-  });
-}
-
-HWY_NOINLINE void multiply_decoded(const Tensor& x, const QuantizedTensor& b, int64_t first, int64_t last,
-                                   float* out) {
-  const float* inputs = x.data<float>();
-  RowDecoder decoder(b, 0, b.columns, scratch(RowDecoder::room(b.columns))[0]);
-  for (int64_t row = first; row < last; ++row) {
-    Floats sum = zeros();
-    decoder.read(row, 1, [&](int64_t /*row*/, int64_t i, Floats weights) MANTISSA_INLINE {
-      sum = sum + first_lanes(weights * load(inputs + i), b.columns - i);
-    });
-    out[row] = sum_of(sum);
-  }
-}
-
-// Multiplies a vector by a packed matrix with one 32-bit word of codes in each lane, so unpacking is a shift
-// and the scale is applied once per word. The constructor reorders the inputs to match.
-class WordProduct {
- public:
-  static bool suits(const QuantizedTensor& b) {
-    const int bits = b.spec.element.bits;
-    return 32 % bits == 0 && (b.block_scales.columns() == 1 || b.block().columns % (32 / bits) == 0);
+// Needs sixteen lanes.
+template <bool HasZeroPoints>
+struct NibbleCodec {
+  static constexpr bool kHasScales = true, kHasZeroPoints = HasZeroPoints;
+  static constexpr int per_word() { return 8; }
+  HWY_INLINE Floats operator()(Ints words, int place) const {
+    return look_up(load(table), words >> splat_bits(4 * place));
   }
 
-  WordProduct(const Tensor& x, const QuantizedTensor& b)
-      : b_(b),
-        per_word_(32 / b.spec.element.bits),
-        words_(ceil_div(b.columns, per_word_)),
-        blocks_(b.block_scales.columns()),
-        inputs_(round_up(words_, kLanes) * per_word_),
-        word_sums_(round_up(words_, kLanes)),
-        block_of_word_(word_sums_.size()) {
-    const int64_t words_in_block = blocks_ > 1 ? b.block().columns / per_word_ : words_;
-    for (int64_t word = 0; word < std::ssize(block_of_word_); ++word) {
-      block_of_word_[word] = static_cast<int32_t>(std::min(word, words_ - 1) / words_in_block);
-      for (int64_t place = 0; place < std::min(per_word_, b.columns - word * per_word_); ++place) {
-        const float input = x.data<float>()[word * per_word_ + place];
-        inputs_[(word / kLanes * per_word_ + place) * kLanes + word % kLanes] = input;
-        word_sums_[word] += input;
+  const float* table;
+};
+
+template <class FromTopBits>
+struct AnyCodec {
+  static constexpr bool kHasScales = true, kHasZeroPoints = true;
+  int per_word() const { return 32 / bits; }
+  HWY_INLINE Floats operator()(Ints words, int place) const {
+    return value_of(words << splat_bits(32 - (place + 1) * bits));
+  }
+
+  FromTopBits value_of;
+  int bits;
+};
+
+// Some words of a panel, with the inputs that they meet.
+struct Chunk {
+  const float* words;
+  int64_t first_word, count, words_per_block;
+  const float *scales, *zero_points;
+  const float* inputs;
+  int64_t input_stride;
+};
+
+// Continues the sums of `Rows` inputs with `Vectors` of the panel's vectors, from `column` on.
+template <int Rows, int Vectors, class Codec>
+HWY_NOINLINE void add_products(const Codec codec, const Chunk& chunk, int64_t column, float* sums,
+                               Prefetcher& ahead) {
+  const auto place_of = [&](int i) MANTISSA_INLINE {
+    return sums + i / Vectors * kWidth + column + i % Vectors * kLanes;
+  };
+  std::array<Floats, Rows * Vectors> totals;
+  unrolled<Rows * Vectors>([&](int i) MANTISSA_INLINE { totals[i] = load(place_of(i)); });
+  const float *words = chunk.words + column, *inputs = chunk.inputs;
+  const int64_t stride = chunk.input_stride, last = chunk.first_word + chunk.count;
+  const int per_word = codec.per_word();
+  Prefetcher cursor = ahead;
+  for (int64_t word = chunk.first_word, block = word / chunk.words_per_block; word < last; ++block) {
+    const float *scales = chunk.scales + block * kWidth + column,
+                *zero_points = chunk.zero_points + block * kWidth + column;
+    for (const int64_t end = std::min((block + 1) * chunk.words_per_block, last); word < end;
+         ++word, words += kWidth) {
+      cursor.advance<Vectors * sizeof(Floats) / 2>();
+#pragma GCC unroll 2
+      for (int place = 0; place < per_word; ++place, ++inputs) {
+        unrolled<Vectors>([&](int v) MANTISSA_INLINE {
+          Floats weights = codec(as_ints(load(words + v * kLanes)), place);
+          if constexpr (Codec::kHasZeroPoints) weights = weights - load(zero_points + v * kLanes);
+          if constexpr (Codec::kHasScales) weights = weights * load(scales + v * kLanes);
+          unrolled<Rows>([&](int row) MANTISSA_INLINE {
+            totals[row * Vectors + v] =
+                hn::MulAdd(splat(inputs[row * stride]), weights, totals[row * Vectors + v]);
+          });
+        });
       }
     }
-    for (size_t code = 0; code < byte_scales_.size() && b.block_scales.dtype() == DType::u8; ++code)
-      byte_scales_[code] = read_block_scale(b.spec.block_scale, &code, 0);
-    for (uint32_t code = 0; code < nibbles_.size(); ++code) nibbles_[code] = decode(b.spec.element, code);
+  }
+  ahead = cursor;
+  unrolled<Rows * Vectors>([&](int i) MANTISSA_INLINE { store(totals[i], place_of(i)); });
+}
+
+// Takes up to `Rows` inputs, and computes unused sums if there is no kernel for exactly that many.
+template <int Rows, class Codec>
+void add_rows(int64_t rows, const Codec& codec, const Chunk& chunk, float* sums, Prefetcher& ahead) {
+  if constexpr (constexpr int kFewer = Rows > 2 ? Rows - 2 : Rows - 1; kFewer > 0) {
+    if (rows <= kFewer) return add_rows<kFewer>(rows, codec, chunk, sums, ahead);
+  }
+  constexpr int kVectors = 2 * Rows <= kMostRows ? 4 : 2;
+  for (int64_t column = 0; column < kWidth; column += kVectors * kLanes)
+    add_products<Rows, kVectors>(codec, chunk, column, sums, ahead);
+}
+
+class RowProduct {
+ public:
+  static bool suits(const QuantizedTensor& b) {
+    const int bits =
+        b.spec.element.packed() ? b.spec.element.bits : 8 * static_cast<int>(size_of(b.codes.dtype()));
+    const int64_t together = b.block_scales.columns() > 1 ? b.block().columns : (bits > 8 ? b.columns : 32);
+    return 32 % bits == 0 && together * bits % 32 == 0 && b.rows >= kWidth;
   }
 
-  HWY_NOINLINE void multiply(int64_t first, int64_t last, float* out) const {
-    if (kLanes == 16 && per_word_ == 8) {
-      const Floats table = load(nibbles_.data());
-      return multiply_with(first, last, out, [table](Ints top) MANTISSA_INLINE {
-        return hn::TableLookupLanes(table, hn::IndicesFromVec(kFloats, shift_in_zeros(top, 28)));
-      });
+  RowProduct(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out, const Tensor& bias,
+             int64_t slab)
+      : b_(b),
+        out_(out),
+        bias_(bias.data<float>()),
+        slab_(slab),
+        // A stride of whole pages would put all rows in one set of the cache.
+        inputs_(Tensor::zeros({round_up(a.rows, 2), round_up(a.columns, 32) + kLanes})) {
+    for (const QuantizedTensor* matrix : {&a, &b})
+      scale_ *= matrix->tensor_scale.defined() ? matrix->tensor_scale.item() : 1;
+    RowDecoder(a, 0, a.columns, scratch(RowDecoder::room(a.columns))[0])
+        .read(0, a.rows, [&](int64_t row, int64_t i, Floats values) MANTISSA_INLINE {
+          store(first_lanes(values, a.columns - i), inputs_.data<float>() + row * inputs_.columns() + i);
+        });
+  }
+
+  void run() const {
+    const ElementFormat& element = b_.spec.element;
+    if (b_.codes.dtype() == DType::fp32) return run_with(WideCodec<1>());
+    if (b_.codes.dtype() == DType::bf16) return run_with(WideCodec<2>());
+    if constexpr (kLanes == 16) {
+      if (element.bits == 4) {
+        std::array<float, 16> table{};
+        for (uint32_t code = 0; code < table.size(); ++code) table[code] = decode(element, code);
+        return b_.zero_points.defined() ? run_with(NibbleCodec<true>{table.data()})
+                                        : run_with(NibbleCodec<false>{table.data()});
+      }
     }
-    with_decoder(b_.spec.element,
-                 [&](const auto& value_of) MANTISSA_INLINE { multiply_with(first, last, out, value_of); });
+    with_decoder(element, [&](auto value_of) MANTISSA_INLINE {
+      run_with(AnyCodec<decltype(value_of)>{value_of, element.bits});
+    });
   }
 
  private:
-  const float* scales_of(int64_t row, float* room) const {
-    const int64_t first = row / b_.block().rows * blocks_;
-    if (!b_.block_scales.defined()) return &(*room = 1);
-    if (b_.spec.block_scale == BlockScale::fp32) return b_.block_scales.data<float>() + first;
-    const uint8_t* codes = b_.block_scales.data<uint8_t>() + first;
-    for (int64_t block = 0; block < blocks_; ++block) room[block] = byte_scales_[codes[block]];
-    return room;
+  template <class Codec>
+  void run_with(const Codec& codec) const {
+    parallel_for(Panel::count(b_), [&](int64_t index) { multiply(Panel(b_, index), codec); });
   }
 
-  template <class FromTopBits>
-  HWY_INLINE void multiply_with(int64_t first, int64_t last, float* out, const FromTopBits& value_of) const {
-    float* room = scratch(kRows * blocks_ + kLanes)[0];
-    const int32_t* codes = b_.codes.data<int32_t>();
-    const float* zero_points = b_.zero_points.data<float>();
-    const int64_t stride = b_.codes.columns() / 4;
-    const int bits = b_.spec.element.bits;
-    in_groups(first, last, out, [&](const Rows& rows, Sums& sums) MANTISSA_INLINE {
-      std::array<const float*, kRows> scales;
-      for_rows([&](int row) MANTISSA_INLINE { scales[row] = scales_of(rows[row], room + row * blocks_); });
-      const float* input = inputs_.data();
-      for (int64_t word = 0; word < words_; word += kLanes) {
-        std::array<Ints, kRows> packed;
-        Sums of_words;
-        for_rows([&](int row) MANTISSA_INLINE {
-          const int32_t* place = codes + rows[row] * stride + word;
-          __builtin_prefetch(place + 2 * kRows * stride);
-          packed[row] = hn::IfThenElseZero(hn::FirstN(kInts, words_ - word), hn::LoadU(kInts, place));
-          of_words[row] = zeros();
-        });
-        for (int shift = 32 - bits; shift >= 0; shift -= bits, input += kLanes) {
-          const Ints shifts = splat_bits(shift);
-          for_rows([&](int row) MANTISSA_INLINE {
-            of_words[row] = hn::MulAdd(value_of(packed[row] << shifts), load(input), of_words[row]);
-          });
+  template <class Codec>
+  HWY_NOINLINE void multiply(const Panel& panel, const Codec& codec) const {
+    const int64_t rows = out_.rows(), of_sums = inputs_.rows() * kWidth, of_scales = Panel::scale_floats(b_);
+    const auto [words, sums, results, scales, zero_points, room] =
+        scratch(kChunkWords * kWidth, of_sums, of_sums + kLanes, of_scales, of_scales, of_scales);
+    if constexpr (Codec::kHasScales)
+      b_.block_scales.defined() ? panel.read_scales(b_.block_scales, scales, room)
+                                : std::fill(scales, scales + kWidth, 1.0F);
+    if constexpr (Codec::kHasZeroPoints)
+      b_.zero_points.defined() ? panel.read_scales(b_.zero_points, zero_points, room)
+                               : std::fill(zero_points, zero_points + of_scales, 0.0F);
+
+    const int64_t per_word = codec.per_word(), all = ceil_div(b_.columns, per_word);
+    Chunk chunk{.words = words,
+                .words_per_block = b_.block_scales.columns() > 1 ? b_.block().columns / per_word : all,
+                .scales = scales,
+                .zero_points = zero_points,
+                .input_stride = inputs_.columns()};
+    Prefetcher ahead = panel.next_panel();
+    for (int64_t first = 0; first < all; first += slab_ / per_word) {
+      const int64_t end = std::min(first + slab_ / per_word, all);
+      std::fill_n(sums, of_sums, 0.0F);
+      for (chunk.first_word = first; chunk.first_word < end; chunk.first_word += kChunkWords) {
+        chunk.count = std::min(kChunkWords, end - chunk.first_word);
+        panel.read_words(chunk.first_word, chunk.count, words, ahead);
+        for (int64_t top = 0; top < rows; top += kMostRows) {
+          chunk.inputs = inputs_.data<float>() + top * chunk.input_stride + chunk.first_word * per_word;
+          Prefetcher again = panel.next_panel();
+          add_rows<kMostRows>(rows - top, codec, chunk, sums + top * kWidth, top == 0 ? ahead : again);
         }
-        const int32_t block = block_of_word_[word];
-        const auto lanes =
-            hn::IndicesFromVec(kFloats, hn::LoadU(kInts, &block_of_word_[word]) - splat_bits(block));
-        for_rows([&](int row) MANTISSA_INLINE {
-          if (zero_points != nullptr) {
-            const Floats zero = hn::TableLookupLanes(load(zero_points + rows[row] * blocks_ + block), lanes);
-            of_words[row] = hn::NegMulAdd(zero, load(&word_sums_[word]), of_words[row]);
-          }
-          sums[row] =
-              hn::MulAdd(of_words[row], hn::TableLookupLanes(load(scales[row] + block), lanes), sums[row]);
-        });
       }
-    });
+      for (int64_t at = 0; at < rows * kWidth; at += kLanes) {
+        const Floats bias =
+            first == 0 && bias_ != nullptr ? load(bias_ + panel.first + at % kWidth) : zeros();
+        const Floats sum = hn::MulAdd(load(sums + at), splat(scale_), bias);
+        store(first == 0 ? sum : sum + load(results + at), results + at);
+      }
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      const Values to = Values(out_) + (row * b_.rows + panel.first + panel.overlap);
+      const float* from = results + row * kWidth + panel.overlap;
+      for_lanes(kWidth - panel.overlap,
+                [&](int64_t i, auto count) MANTISSA_INLINE { to.store(i, load(from + i), count); });
+    }
   }
 
   const QuantizedTensor& b_;
-  int64_t per_word_, words_, blocks_;
-  std::vector<float> inputs_, word_sums_;
-  std::vector<int32_t> block_of_word_;
-  std::array<float, 256> byte_scales_{};
-  std::array<float, 16> nibbles_{};
+  const Tensor& out_;
+  const float* bias_;
+  int64_t slab_;
+  Tensor inputs_;
+  float scale_ = 1;
 };
 
 }  // namespace
 
-void sum_rows(const Tensor& x, const QuantizedTensor& b, float* out) {
-  const bool packed = b.spec.element.packed();
-  const auto by_words = packed && WordProduct::suits(b) ? std::optional(WordProduct(x, b)) : std::nullopt;
-  parallel_ranges(b.rows, round_up(8 * rows_per_task(b.columns), kRows), [&](int64_t first, int64_t last) {
-    if (by_words) return by_words->multiply(first, last, out);
-    (packed ? multiply_decoded : multiply_plain)(x, b, first, last, out);
-  });
+bool multiply_few_rows(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
+                       const Tensor& bias, int64_t slab) {
+  if (!RowProduct::suits(b)) return false;
+  RowProduct(a, b, out, bias, slab).run();
+  return true;
 }
 
 }  // namespace mantissa::cpu::HWY_NAMESPACE
@@ -187,18 +225,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace mantissa::cpu {
 
-HWY_EXPORT(sum_rows);
+HWY_EXPORT(multiply_few_rows);
 
-void multiply_row(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
-                  const kernels::GemmOptions& options) {
-  const Tensor sums = out.dtype() == DType::fp32 ? out : Tensor::empty(out.shape());
-  float* results = sums.data<float>();
-  HWY_DYNAMIC_DISPATCH(sum_rows)(kernels::dequantize(a), b, results);
-  const float scale = b.tensor_scale.defined() ? b.tensor_scale.item() : 1;
-  const float* bias = options.bias.data<float>();
-  for (int64_t row = 0; row < b.rows; ++row)
-    results[row] = results[row] * scale + (bias != nullptr ? bias[row] : 0);
-  if (sums.data() != out.data()) kernels::convert(sums, out);
+bool multiply_rows(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out, const Tensor& bias,
+                   int64_t slab) {
+  return HWY_DYNAMIC_DISPATCH(multiply_few_rows)(a, b, out, bias, slab);
 }
 
 }  // namespace mantissa::cpu

@@ -50,6 +50,7 @@ constexpr hn::Rebind<uint16_t, hn::ScalableTag<float>> kHalves;
 constexpr hn::Rebind<uint8_t, hn::ScalableTag<float>> kBytes;
 using Floats = hn::Vec<hn::ScalableTag<float>>;
 using Ints = hn::Vec<hn::ScalableTag<int32_t>>;
+using Halves = hn::Vec<hn::Rebind<uint16_t, hn::ScalableTag<float>>>;
 
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 // The lane count of a whole vector, as a type, so that the compiler can drop the code for partial vectors.
@@ -114,17 +115,15 @@ HWY_INLINE Ints round_to_bf16(Floats v) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
 constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> kFp16;
 
-HWY_INLINE Floats load_fp16(const void* address) {
-  return hn::PromoteTo(kFloats, hn::LoadU(kFp16, static_cast<const hwy::float16_t*>(address)));
-}
+HWY_INLINE Floats from_fp16(Halves codes) { return hn::PromoteTo(kFloats, hn::BitCast(kFp16, codes)); }
 HWY_INLINE auto round_to_fp16(Floats v) { return hn::BitCast(kHalves, hn::DemoteTo(kFp16, v)); }
 #else
 // Without F16C, Highway's FP16 conversions neither round nor handle infinity, so use the scalar codec.
-inline Floats load_fp16(const void* address) {
+inline Floats from_fp16(Halves halves) {
+  std::array<uint16_t, kLanes> codes;
   std::array<float, kLanes> values;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    values[lane] = decode(element_of(DType::fp16), static_cast<const uint16_t*>(address)[lane]);
-  }
+  hn::StoreU(halves, kHalves, codes.data());
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = decode(element_of(DType::fp16), codes[lane]);
   return load(values.data());
 }
 inline auto round_to_fp16(Floats v) {
@@ -135,6 +134,10 @@ inline auto round_to_fp16(Floats v) {
   return hn::LoadU(kHalves, codes.data());
 }
 #endif
+
+HWY_INLINE Floats load_fp16(const void* address) {
+  return from_fp16(hn::LoadU(kHalves, static_cast<const uint16_t*>(address)));
+}
 
 // A pointer into an array of any floating dtype. Loads may read past the array's end (see `Allocator`), and
 // return zero in the lanes from `count` on.

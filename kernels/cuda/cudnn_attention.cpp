@@ -34,7 +34,6 @@ AttentionCase case_of(const Shape& sequences, DType dtype, const AttentionSpec& 
 
 // Says why the case must take our kernel whatever cuDNN supports, or nothing.
 const char* obstacle(const AttentionSpec& spec) {
-  if (spec.cache.defined()) return "there is a cache";
   // With a large scale, as the monitor uses, scores could outweigh the bias that hides other documents.
   const bool has_other_mask =
       spec.key_mask.defined() || (spec.document_starts.defined() && spec.score_scale() > 1);

@@ -3,6 +3,7 @@
 #include "kernels/cuda/combine.h"
 #include "kernels/cuda/encoder.h"
 #include "kernels/cuda/packed_matrix.h"
+#include "kernels/gemm.h"
 
 namespace mantissa::cuda {
 namespace {
@@ -51,20 +52,39 @@ __global__ void decode_kernel(MatrixGrid grid, const __grid_constant__ PackedMat
   out.store(place.row * grid.columns + place.column, place.count, pack);
 }
 
-// Each warp computes the dot product of `x` with one row of the matrix.
-__global__ void row_product_kernel(Values x, const __grid_constant__ PackedMatrix matrix, const float* bias,
-                                   Values out) {
+// Each warp multiplies one row of the matrix by up to `Rows` inputs. It loads several packs before it uses
+// any, since one pack of codes for each thread would leave the memory idle.
+template <int Rows>
+__global__ void row_product_kernel(Values x, int inputs, const __grid_constant__ PackedMatrix matrix,
+                                   const float* bias, Values out) {
+  constexpr int kAtOnce = 4;
+  constexpr int64_t kStride = int64_t{kWarp} * kPack;
   const ValueOfCode& values = values_of_codes(matrix.spec.element);
   const int64_t row = thread_number() / kWarp;
   if (row >= matrix.rows) return;
-  float sum = 0;
-  for (int64_t column = int64_t{lane()} * kPack; column < matrix.columns; column += int64_t{kWarp} * kPack) {
-    const Place place{row, column, count_from(column, matrix.columns)};
-    const uint64_t stream = load_codes(matrix.codes_at(row, column), matrix.spec.element.bits);
-    sum += dot(x.load(column, place.count), decode_pack(matrix, values, stream, place));
+  std::array<float, Rows> sums{};
+  for (int64_t first = int64_t{lane()} * kPack; first < matrix.columns; first += kAtOnce * kStride) {
+    std::array<uint64_t, kAtOnce> streams{};
+    unrolled<kAtOnce>([&](int i) {
+      if (const int64_t column = first + i * kStride; column < matrix.columns)
+        streams[i] = load_codes(matrix.codes_at(row, column), matrix.spec.element.bits);
+    });
+    unrolled<kAtOnce>([&](int i) {
+      const Place place{row, first + i * kStride, count_from(first + i * kStride, matrix.columns)};
+      if (place.count == 0) return;
+      const Pack weights = decode_pack(matrix, values, streams[i], place);
+      unrolled<Rows>([&](int input) {
+        if (input < inputs)
+          sums[input] += dot(x.load(input * matrix.columns + place.column, place.count), weights);
+      });
+    });
   }
-  sum = across_lanes(sum, Add()) * (matrix.tensor_scale != nullptr ? *matrix.tensor_scale : 1);
-  if (lane() == 0) out.store(row, 1, {sum + (bias != nullptr ? bias[row] : 0)});
+  const float scale = matrix.tensor_scale != nullptr ? *matrix.tensor_scale : 1;
+  unrolled<Rows>([&](int input) {
+    const float sum = across_lanes(sums[input], Add()) * scale;
+    if (lane() == 0 && input < inputs)
+      out.store(input * matrix.rows + row, 1, {sum + (bias != nullptr ? bias[row] : 0)});
+  });
 }
 
 }  // namespace
@@ -76,8 +96,9 @@ void decode_packed(const QuantizedTensor& matrix, bool with_tensor_scale, const 
   launch(decode_kernel, grid, grid, packed, out);
 }
 
-void multiply_row(const Tensor& x, const QuantizedTensor& matrix, const Tensor& bias, const Tensor& out) {
-  launch(row_product_kernel, {ceil_div(matrix.rows, kThreads / kWarp)}, x, PackedMatrix(matrix),
+void multiply_rows(const Tensor& x, const QuantizedTensor& matrix, const Tensor& bias, const Tensor& out) {
+  launch(x.rows() <= 2 ? row_product_kernel<2> : row_product_kernel<kernels::kFewRows>,
+         {ceil_div(matrix.rows, kThreads / kWarp)}, x, static_cast<int>(x.rows()), PackedMatrix(matrix),
          bias.data<float>(), out);
 }
 

@@ -30,6 +30,14 @@ __global__ void embed_kernel(MatrixGrid grid, Values table, Ids ids, Values out)
   out.store(token * grid.columns + column, count, row);
 }
 
+__global__ void copy_rows_kernel(const uint8_t* table, int64_t bytes, Ids ids, uint8_t* out) {
+  const int32_t id = ids.values[blockIdx.x];
+  if (!ids.is_valid(id) && threadIdx.x == 0)
+    report(ids.stray, {StrayIndex::Kind::id, id, static_cast<int32_t>(blockIdx.x), ids.vocabulary});
+  for (int64_t at = threadIdx.x; at < bytes; at += kThreads)
+    out[blockIdx.x * bytes + at] = ids.is_valid(id) ? table[id * bytes + at] : 0;
+}
+
 // The first and last token at which an id occurs. The first is stored with its bits inverted, so that both
 // can start at zero and be found with an atomic maximum.
 struct Span {
@@ -91,6 +99,11 @@ class Embedding final : public kernels::EmbeddingKernels {
   void forward(const Tensor& table, const Tensor& ids, const Tensor& out) const override {
     const MatrixGrid grid(ids.elements(), table.columns());
     launch(embed_kernel, grid, grid, table, Ids(ids, table), out);
+  }
+
+  void copy_rows(const Tensor& table, const Tensor& ids, const Tensor& out) const override {
+    launch(copy_rows_kernel, {ids.elements()}, table.data<uint8_t>(), table.bytes() / table.rows(),
+           Ids(ids, table), out.data<uint8_t>());
   }
 
   void backward(const Tensor& gradient, const Tensor& ids, const Tensor& table_gradient) const override {

@@ -209,7 +209,7 @@ class Gemm final : public kernels::GemmKernels {
   void gemm(const QuantizedTensor& a, const QuantizedTensor& b, const Tensor& out,
             const GemmOptions& options) const override {
     if (options.is_row_product(a) && b.spec.element.packed())
-      return multiply_row(kernels::dequantize(a), b, options.bias, out);
+      return multiply_rows(a.spec.element.packed() ? kernels::dequantize(a) : a.codes, b, options.bias, out);
     std::optional<GemmRoute> route =
         choose_gemm_route(a.spec, b.spec, gpu().capability, !options.transpose_a && options.transpose_b);
     const Refusal refusal = attempt(*route, a, b, out, options);

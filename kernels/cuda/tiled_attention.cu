@@ -27,12 +27,11 @@ struct HeadRows {
 struct Problem {
   Problem(const Tensor& qkv, const AttentionSpec& spec, const AttentionOutputs& outputs)
       : queries(qkv, 0),
-        keys(part_of(qkv, spec, 2)),
-        values(part_of(qkv, spec, 1)),
+        keys(qkv, spec.heads.query_columns()),
+        values(qkv, spec.heads.query_columns() + spec.heads.key_columns()),
         results(outputs.values, 0),
         log_weights(outputs.log_weights.data<float>()),
         tokens(qkv.shape()[1]),
-        first_position(spec.first_position),
         query_heads(static_cast<int>(spec.heads.queries)),
         group(static_cast<int>(spec.heads.queries / spec.heads.keys)),
         size(static_cast<int>(spec.heads.size)),
@@ -41,17 +40,11 @@ struct Problem {
         key_mask(spec.key_mask.data<float>()),
         first_keys(qkv, spec) {}
 
-  static HeadRows part_of(const Tensor& qkv, const AttentionSpec& spec, int64_t from_end) {
-    const Tensor& memory = spec.cache.defined() ? spec.cache : qkv;
-    return {memory, memory.columns() - from_end * spec.heads.key_columns()};
-  }
-
   // An odd row length puts a column's elements in different shared-memory banks.
   __host__ __device__ int head_stride() const { return static_cast<int>(round_up(size, kPatch)) + 1; }
 
-  __device__ int64_t key_count() const { return first_position + tokens; }
   __device__ bool sees(int64_t sequence, int64_t query, int64_t key) const {
-    return query < tokens && key < key_count() && (!causal || key <= first_position + query) &&
+    return query < tokens && key < tokens && (!causal || key <= query) &&
            key >= first_keys.of(sequence, query) &&
            (key_mask == nullptr || key_mask[sequence * tokens + key] != 0);
   }
@@ -60,12 +53,12 @@ struct Problem {
     return first_keys.earliest(sequence, first_query, first_query + tile) / tile * tile;
   }
   __device__ int64_t keys_seen(int64_t first_query) const {
-    return causal ? smaller(key_count(), first_position + first_query + tile) : key_count();
+    return causal ? smaller(tokens, first_query + tile) : tokens;
   }
 
   HeadRows queries, keys, values, results;
   float* log_weights;
-  int64_t tokens, first_position;
+  int64_t tokens;
   int query_heads, group, size;
   float scale;
   bool causal;
@@ -197,8 +190,8 @@ __global__ void __launch_bounds__(kAttentionThreads) forward_kernel(const __grid
   work.clear(sums);
   for (int64_t first_key = p.first_key_seen(work.sequence, work.first); first_key < p.keys_seen(work.first);
        first_key += p.tile) {
-    work.read(p.keys, work.head / p.group, first_key, p.key_count(), keys);
-    work.read(p.values, work.head / p.group, first_key, p.key_count(), values);
+    work.read(p.keys, work.head / p.group, first_key, p.tokens, keys);
+    work.read(p.values, work.head / p.group, first_key, p.tokens, values);
     __syncthreads();
     work.dot_rows(queries, keys, [&](int i, int j, float dot) {
       scores(i, j) =

@@ -65,10 +65,10 @@ void load_stored_weights(LanguageModel& model, const std::shared_ptr<const Weigh
   for (const StoredParameter& stored : stored_parameters(model)) {
     Parameter& parameter = *stored.parameter;
     const PackedSource packed = layout != nullptr ? layout->claim(stored, unclaimed) : nullptr;
-    if (packed && stored.layer != nullptr) {
+    if (packed && (stored.layer != nullptr || &parameter == model.embeddings()[0]->parameters()[0])) {
       assignments.emplace_back([&parameter, packed] { FrozenStorage::assign_packed(parameter, packed); });
     } else {
-      // Only a GEMM can read packed values, so a quantised embedding is dequantised.
+      // A quantised table of positions is small, and is dequantised.
       const Initializer values =
           packed ? made_whole([packed](const RandomStream& /*unused*/) {
             return kernels::dequantize(packed().matrix());

@@ -162,7 +162,8 @@ PackedSource PackingConfig::claim_module(const StoredMatrix& module, Unclaimed& 
   return claim_packed(*packing, module, unclaimed);
 }
 
-Json PackingConfig::write(const std::vector<std::pair<std::string, std::optional<LayerPacking>>>& modules) {
+Json PackingConfig::write(const std::vector<std::pair<std::string, std::optional<LayerPacking>>>& modules,
+                          bool has_embedding) {
   std::map<Json, std::vector<std::string>> targets_by_scheme;
   Json config{{"quant_method", "compressed-tensors"},
               {"quantization_status", "compressed"},
@@ -182,7 +183,7 @@ Json PackingConfig::write(const std::vector<std::pair<std::string, std::optional
   }
   for (int index = 0; const auto& [scheme, targets] : targets_by_scheme)
     (config["config_groups"][fmt::format("group_{}", index++)] = scheme)["targets"] =
-        targets_by_scheme.size() == 1 ? Json{kEveryLinear} : Json(targets);
+        targets_by_scheme.size() == 1 && !has_embedding ? Json{kEveryLinear} : Json(targets);
   return config;
 }
 

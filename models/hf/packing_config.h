@@ -30,8 +30,10 @@ class PackingConfig final : public PackedLayout {
   // Throws, naming the setting, if a setting is not implemented.
   explicit PackingConfig(const Json& config);
 
-  // Builds a quantization_config. `modules` must list every linear module, including the head.
-  static Json write(const std::vector<std::pair<std::string, std::optional<LayerPacking>>>& modules);
+  // Builds a quantization_config. `modules` must list every linear module, including the head, and the
+  // embedding if that is packed.
+  static Json write(const std::vector<std::pair<std::string, std::optional<LayerPacking>>>& modules,
+                    bool has_embedding);
 
  private:
   // A set of modules, given by exact names and by regular expressions.

@@ -13,9 +13,11 @@
 #include "kernels/lean.h"
 #include "kernels/norm.h"
 #include "kernels/optimizer.h"
+#include "kernels/paged_attention.h"
 #include "kernels/quantize.h"
 #include "kernels/random.h"
 #include "kernels/reduce.h"
+#include "kernels/sampling.h"
 #include "kernels/softmax.h"
 #include "parallel/nccl_communicator.h"
 
@@ -53,9 +55,11 @@ const LayoutKernels& LayoutKernels::cuda() { refuse(); }
 const LeanKernels& LeanKernels::cuda() { refuse(); }
 const NormKernels& NormKernels::cuda() { refuse(); }
 const OptimizerKernels& OptimizerKernels::cuda() { refuse(); }
+const PagedAttentionKernels& PagedAttentionKernels::cuda() { refuse(); }
 const QuantizeKernels& QuantizeKernels::cuda() { refuse(); }
 const RandomKernels& RandomKernels::cuda() { refuse(); }
 const ReduceKernels& ReduceKernels::cuda() { refuse(); }
+const SamplingKernels& SamplingKernels::cuda() { refuse(); }
 const SoftmaxKernels& SoftmaxKernels::cuda() { refuse(); }
 
 }  // namespace kernels

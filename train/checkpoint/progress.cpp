@@ -145,9 +145,10 @@ RunSettings settings_of(const Manifest& manifest) {
 }
 
 RunSettings with_implied_settings(RunSettings stored) {
-  const RunSettings implied{{"--optimizer", "adamw"},   {"--optimizer-state", "fp32"},
-                            {"--schedule", "cosine"},   {"--z-loss", "0"},
-                            {"--teacher", "not given"}, {"--sliding-window", "0"}};
+  const RunSettings implied{{"--optimizer", "adamw"},     {"--optimizer-state", "fp32"},
+                            {"--schedule", "cosine"},     {"--z-loss", "0"},
+                            {"--teacher", "not given"},   {"--sliding-window", "0"},
+                            {"--draft-head", "not given"}};
   for (const auto& setting : implied) {
     if (std::ranges::count(stored, setting.first, &RunSettings::value_type::first) == 0)
       stored.push_back(setting);
