@@ -25,7 +25,7 @@ set_target_properties(mantissa_emulated PROPERTIES OUTPUT_NAME mantissa)
 set_target_properties(mantissa_emulated mantissa_emulated_tests PROPERTIES ENABLE_EXPORTS ON)
 
 # An overrun shows only where each tensor is an allocation of its own. Whole runs test the caching allocator.
-set(whole_runs "Every/Training.*:*Program.*:Steady*")
+set(whole_runs "Every/Training.*:*Program.*:Steady*:Inference.AGpuReplays*")
 mantissa_register(mantissa_emulated_tests PREFIX Emulated. LABEL cuda-emulated FILTER ${whole_runs} RANKS 2 3 4)
 mantissa_register(mantissa_emulated_tests PREFIX Emulated. LABEL cuda-emulated FILTER -Ranks*:${whole_runs}
   SETTING MANTISSA_CUDA_NO_CACHE=1)

@@ -13,10 +13,13 @@
 #include "core/safetensors.h"
 #include "data/corpus.h"
 #include "data/samples.h"
+#include "inference/engine.h"
 #include "inference/generate.h"
 #include "kernels/threads.h"
 #include "models/model_folder.h"
+#include "server/call.h"
 #include "train/checkpoint/rank_files.h"
+#include "workflows/inputs.h"
 #include "workflows/report.h"
 #include "workflows/run_plan.h"
 
@@ -137,6 +140,22 @@ void plan_its_run(const Path& file) {
   RunPlan(config, 1, Device::cpu).workload();
 }
 
+void draft_with_its_head(const Path& file) {
+  static const std::unique_ptr<LanguageModel> kModel = load_frozen(ModelFolder(fixtures() / "llama"));
+  kModel->initialize();
+  InferenceEngine engine(*kModel, {.cache_tokens = 16, .speculation = {.head = file.parent_path()}});
+  engine.submit({.prompt = {1, 2}, .tokens = 5});
+  engine.run();
+}
+
+void read_request(const Path& file) {
+  static const server::ServedModel kModel{.prompt_tokens = [](const std::string& text) { return Tokenizer().encode(text); },
+                                          .chat_template = ChatTemplate(TextFormat()),
+                                          .context = 64};
+  const std::string body = read_file(file, INT64_MAX);
+  server::read_call(body, body.find("messages") != std::string::npos, kModel);
+}
+
 void run_its_model(const Path& file) { run_model(file.parent_path()); }
 
 constexpr auto kParsers = std::to_array<Parser>({
@@ -160,6 +179,9 @@ constexpr auto kParsers = std::to_array<Parser>({
      [](const Path& file) { Tokenizer::of_folder(file.parent_path()).encode("a<b>"); }},
     {"adapter", "adapters/trained-rows", "adapter_config.json",
      [](const Path& file) { run_model(fixtures() / "llama-tied", file.parent_path()); }},
+    {"draft", "v2/drafts/eagle3", "config.json", draft_with_its_head},
+    {"completion", "requests", "completion.json", read_request},
+    {"chat", "requests", "chat.json", read_request},
     {"checkpoint", "v1/run/checkpoints/step-00000003", "manifest.pb", read_checkpoint},
     {"history", "v2/history", "history.json", report_its_folder},
     {"metrics", "v2/history", "metrics.jsonl", report_its_folder},
