@@ -238,7 +238,7 @@ class EagleDrafter final : public StepwiseDrafter {
   Outputs forward(const TokenPass& pass, const Tensor& inputs, const std::vector<int32_t>& wanted,
                   const ModelStates& states) override {
     const Tensor turns = kernels::embed(eagle().turns(pass.capacity, inputs.device()), pass.position_ids);
-    const Var state = eagle().next_state(embedded_by(model_, pass.token_ids),
+    const Var state = eagle().next_state(eagle().embedded(model_, pass.token_ids),
                                          inputs.reshape({pass.size(), 1, inputs.columns()}), turns,
                                          [&](const Var& qkv, const Heads& heads) {
                                            return Var(cache_.layer(0, pass.paged).attend(qkv.value(), heads));

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "kernels/elementwise.h"
 #include "models/families/llama.h"
+#include "models/hf/config_json.h"
 #include "models/hf/unclaimed.h"
 
 namespace mantissa {
@@ -17,14 +18,16 @@ constexpr int64_t kVersion = 1;
 constexpr const char* kVersionKey = "mantissa_format_version";
 constexpr const char* kTapsKey = "eagle_aux_hidden_state_layer_ids";
 
-std::optional<DraftKind> kind_in(const Json& config) {
+std::optional<DraftKind> kind_in(const Json& config, const std::filesystem::path& folder) {
   const std::string names = lower_case(to_text(config.value("architectures", Json())) +
                                        to_text(config.value("model_type", Json())));
   for (const DraftKind kind : {DraftKind::medusa, DraftKind::eagle3, DraftKind::eagle}) {
     if (names.find(name_of(kind)) != std::string::npos) return kind;
   }
-  // The first EAGLE-3 heads call themselves plain Llamas.
-  return config.contains("draft_vocab_size") ? std::optional(DraftKind::eagle3) : std::nullopt;
+  // The first published heads call themselves plain Llamas.
+  if (config.contains("draft_vocab_size")) return DraftKind::eagle3;
+  if (config.value("num_hidden_layers", Json()) != 1 || !is_taken(folder / "model.safetensors")) return {};
+  return WeightFiles(folder).tensors().contains("fc.weight") ? std::optional(DraftKind::eagle) : std::nullopt;
 }
 
 // vLLM numbers the layers that the streams enter. SGLang, under eagle_config, numbers those that they leave.
@@ -32,6 +35,7 @@ void read_taps(ConfigKeys& keys, const TransformerConfig& model, DraftConfig& co
   std::vector<double> taps = keys.numbers(kTapsKey);
   if (auto nested = keys.object({"eagle_config"}, "eagle_config")) {
     nested->only("use_aux_hidden_state", true);
+    for (const char* name : {"layer_ids", "target_layer_ids"}) nested->only(name, nullptr);
     if (taps.empty())
       std::ranges::transform(nested->numbers(kTapsKey), std::back_inserter(taps),
                              [](double tap) { return tap + 1; });
@@ -48,8 +52,8 @@ void read_taps(ConfigKeys& keys, const TransformerConfig& model, DraftConfig& co
 }
 
 // Returns the config, and how many tokens the head can guess.
-std::pair<DraftConfig, int64_t> read_config(const Json& json, const TransformerConfig& model) {
-  const std::optional<DraftKind> kind = kind_in(json);
+std::pair<DraftConfig, int64_t> read_config(const Json& json, std::optional<DraftKind> kind,
+                                            const TransformerConfig& model) {
   require(kind.has_value(), "this is no Medusa, EAGLE or EAGLE-3 head");
   ConfigKeys keys(json);
   const int64_t version = keys.whole({kVersionKey}).value_or(kVersion);
@@ -72,7 +76,8 @@ std::pair<DraftConfig, int64_t> read_config(const Json& json, const TransformerC
     config.block.validate();
     require(config.block.layers == 1, "num_hidden_layers = {} is not implemented; only 1 is",
             config.block.layers);
-    keys.only("norm_before_residual", false);
+    for (const char* name : {"norm_before_residual", "norm_output"}) keys.only(name, false);
+    keys.only("target_layer_ids", nullptr);
     if (kind == DraftKind::eagle3) read_taps(keys, model, config);
   }
   require(config.block.width == model.width && config.block.vocab == model.vocab,
@@ -103,12 +108,12 @@ std::vector<int32_t> claim_vocabulary(const DraftConfig& config, int64_t classes
 
 std::unique_ptr<DraftHead> load(const Json& json, const std::filesystem::path& folder,
                                 const TransformerConfig& model) {
-  auto [config, classes] = read_config(json, model);
+  auto [config, classes] = read_config(json, kind_in(json, folder), model);
   const auto files = std::make_shared<const WeightFiles>(folder);
   Unclaimed unclaimed(files);
   config.vocabulary = claim_vocabulary(config, classes, unclaimed);
   config.has_bias = unclaimed.has("fc.bias") || unclaimed.has("blocks.0.layers.0.bias");
-  unclaimed.drop("embed_tokens.weight");  // a copy of the model's
+  config.has_embedding = unclaimed.has("embed_tokens.weight");
   std::unique_ptr<DraftHead> head = make_draft_head(config);
   std::map<Parameter*, std::vector<StoredTensor>> pieces;
   for (const DraftHead::StoredPart& part : head->stored_parts()) {
@@ -131,7 +136,7 @@ std::unique_ptr<DraftHead> load(const Json& json, const std::filesystem::path& f
   return head;
 }
 
-Json write_config(const DraftConfig& config) {
+Json write_config(const DraftConfig& config, DType dtype) {
   Json json;
   if (config.kind == DraftKind::medusa) {
     json = {{"architectures", {"MedusaModel"}},          {"model_type", "medusa"},
@@ -140,6 +145,8 @@ Json write_config(const DraftConfig& config) {
   } else {
     json = write_llama_config(
         config.block, config.kind == DraftKind::eagle ? "LlamaForCausalLMEagle" : "LlamaForCausalLMEagle3");
+    // SGLang knows the first name, and vLLM the second.
+    if (config.kind == DraftKind::eagle) json["architectures"].push_back("EagleLlamaForCausalLM");
     json.update({{"model_type", "llama"}, {"tie_word_embeddings", false}});
   }
   if (config.kind == DraftKind::eagle3) {
@@ -147,9 +154,9 @@ Json write_config(const DraftConfig& config) {
     for (const int64_t tap : config.taps) json["eagle_config"][kTapsKey].push_back(tap - 1);
     json["eagle_config"]["use_aux_hidden_state"] = true;
   }
+  json["dtype"] = json["torch_dtype"] = torch_name_of(dtype);
   json.update({{"vocab_size", config.block.vocab},
-               {"dtype", "float32"},
-               {"torch_dtype", "float32"},
+
                {kVersionKey, kVersion}});
   return json;
 }
@@ -173,7 +180,7 @@ void add_vocabulary(const DraftConfig& config, std::vector<TensorToWrite>& tenso
 
 bool holds_draft_head(const std::filesystem::path& folder) {
   return is_taken(folder / "config.json") &&
-         kind_in(read_python_json_object(folder / "config.json")).has_value();
+         kind_in(read_python_json_object(folder / "config.json"), folder).has_value();
 }
 
 std::unique_ptr<DraftHead> load_draft_head(const std::filesystem::path& folder,
@@ -186,16 +193,22 @@ std::unique_ptr<DraftHead> load_draft_head(const std::filesystem::path& folder,
   }
 }
 
-void save_draft_head(const Communicator& ranks, DraftHead& head, const std::filesystem::path& folder) {
+void save_draft_head(const Communicator& ranks, DraftHead& head, const std::filesystem::path& folder,
+                     DType dtype) {
   std::vector<TensorToWrite> tensors;
   for (const DraftHead::StoredPart& part : head.stored_parts()) {
     tensors.push_back({{part.name, "F32", part.parameter->shape().with(0, part.rows)},
                        [part] { return part.parameter->gathered().slice(part.first, part.rows); }});
   }
   add_vocabulary(head.config, tensors);
+  // SGLang's `fc` always has a bias, which would stay random, and vLLM's has none.
+  if (const Shape shape{head.config.block.width};
+      head.config.kind == DraftKind::eagle && !head.config.has_bias)
+    tensors.push_back({{"fc.bias", "F32", shape}, [shape] { return Tensor::zeros(shape); }});
   write_weight_files(ranks, folder, tensors);
   // config.json is written last, so that a folder that has one is complete.
-  if (ranks.rank() == 0) write_file(folder / "config.json", to_text(write_config(head.config), 2) + "\n");
+  if (ranks.rank() == 0)
+    write_file(folder / "config.json", to_text(write_config(head.config, dtype), 2) + "\n");
   ranks.barrier();
 }
 

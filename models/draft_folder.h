@@ -16,7 +16,9 @@ bool holds_draft_head(const std::filesystem::path& folder);
 std::unique_ptr<DraftHead> load_draft_head(const std::filesystem::path& folder,
                                            const TransformerConfig& model);
 
-// All ranks must call it.
-void save_draft_head(const Communicator& ranks, DraftHead& head, const std::filesystem::path& folder);
+// All ranks must call it. The weights are FP32, and `dtype` is the one in which other engines are to run
+// them.
+void save_draft_head(const Communicator& ranks, DraftHead& head, const std::filesystem::path& folder,
+                     DType dtype = DType::fp32);
 
 }  // namespace mantissa

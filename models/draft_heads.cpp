@@ -107,11 +107,16 @@ EagleHead::EagleHead(const DraftConfig& own)
       mlp_norm_(this, "mlp_norm", own.block.width, norm_of(own)),
       mlp_in_(this, "mlp_in", own.block.width, 2 * own.block.mlp_units(), plain()),
       mlp_out_(this, "mlp_out", own.block.mlp_units(), own.block.width, plain()) {
+  if (own.has_embedding) embedding_.emplace(this, "embedding", own.block.vocab, own.block.width);
   if (own.kind == DraftKind::eagle) return;
   embedding_norm_.emplace(this, "embedding_norm", own.block.width, norm_of(own));
   state_norm_.emplace(this, "state_norm", own.block.width, norm_of(own));
   final_norm_.emplace(this, "final_norm", own.block.width, norm_of(own));
   head_.emplace(this, "head", own.block.width, own.classes(), as_output()).weight.mark_as_head();
+}
+
+Var EagleHead::embedded(LanguageModel& model, const Tensor& tokens) {
+  return embedding_ ? (*embedding_)(tokens) : embedded_by(model, tokens);
 }
 
 Var EagleHead::first_state(const Var& features) {
@@ -155,6 +160,7 @@ std::vector<StoredPart> EagleHead::stored_parts() {
   add_parts(parts, block + "self_attn.o_proj", attention_out_);
   add_parts(parts, block + "post_attention_layernorm", mlp_norm_);
   add_parts(parts, block + "mlp.down_proj", mlp_out_);
+  if (embedding_) parts.push_back({"embed_tokens.weight", &embedding_->weight, 0, config.block.vocab});
   if (embedding_norm_) add_parts(parts, block + "input_layernorm", *embedding_norm_);
   if (state_norm_) add_parts(parts, block + "hidden_norm", *state_norm_);
   if (final_norm_) add_parts(parts, "norm", *final_norm_);

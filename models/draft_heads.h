@@ -29,6 +29,7 @@ struct DraftConfig {
   int64_t depth = 1;                  // Medusa's heads, or the steps that EAGLE's training unrolls
   int64_t medusa_layers = 1;          // in each head
   bool has_bias = false;              // in Medusa's layers, or in EAGLE's `fc`
+  bool has_embedding = false;         // EAGLE's own, in place of the model's
   std::vector<int64_t> taps{};        // EAGLE-3 reads the streams that enter these of the model's layers
   std::vector<int32_t> vocabulary{};  // the tokens that it can guess; if empty, all
 };
@@ -73,6 +74,7 @@ class EagleHead final : public DraftHead {
 
   explicit EagleHead(const DraftConfig& own);
 
+  Var embedded(LanguageModel& model, const Tensor& tokens);
   // The state at a token, from the model's `features` there.
   Var first_state(const Var& features);
   // The state at a token, from its embedding and the state at the token before. `turns` is as for `rope`.
@@ -89,6 +91,7 @@ class EagleHead final : public DraftHead {
   Linear fc_, qkv_, attention_out_;
   Norm mlp_norm_;
   Linear mlp_in_, mlp_out_;
+  std::optional<Embedding> embedding_;
   // Only EAGLE-3 has these.
   std::optional<Norm> embedding_norm_, state_norm_, final_norm_;
   std::optional<Linear> head_;

@@ -83,6 +83,27 @@ Call::Prompt prompt_of(const Json& value, const ServedModel& model) {
   return {model.tokenizer.decode(tokens), tokens};
 }
 
+// lm-evaluation-harness passes on some tasks' max_new_tokens.
+std::optional<int64_t> token_limit(Fields& fields) {
+  std::optional<int64_t> limit;
+  for (const char* name : {"max_tokens", "max_new_tokens", "max_completion_tokens"}) {
+    if (const auto own = fields.whole(name, 0, INT64_MAX)) limit = own;
+  }
+  return limit;
+}
+
+// A reply holds them all in memory until it is sent.
+void require_few_logprobs(const Call& call, int64_t context) {
+  int64_t tokens = 0;
+  for (const Call::Prompt& prompt : call.prompts)
+    tokens += std::min(call.usual.tokens, context) + (call.echo ? std::ssize(prompt.tokens) : 0);
+  if (call.usual.logprobs && tokens * call.n * (*call.usual.logprobs + 1) > kMostReplyLogprobs)
+    throw BadRequest(
+        fmt::format("the reply may have more than {} log-probabilities; ask for fewer tokens or choices",
+                    kMostReplyLogprobs),
+        "logprobs");
+}
+
 void read_completion(Fields& fields, const ServedModel& model, Call& call) {
   const Json prompt = fields.take("prompt");
   const bool has_several = prompt.is_array() && !prompt.empty() && !prompt[0].is_number();
@@ -91,7 +112,7 @@ void read_completion(Fields& fields, const ServedModel& model, Call& call) {
                      "prompt");
   for (const Json& each : has_several ? prompt : Json::array({prompt}))
     call.prompts.push_back(prompt_of(each, model));
-  call.usual.tokens = fields.whole("max_tokens", 0, INT64_MAX).value_or(16);
+  call.usual.tokens = token_limit(fields).value_or(16);
   call.usual.logprobs = fields.whole("logprobs", 0, InferenceEngine::kMostLogprobs);
   call.usual.end_tokens = model.end_tokens;
   call.echo = fields.flag("echo");
@@ -104,10 +125,10 @@ void read_chat(Fields& fields, const std::string& body, const ServedModel& model
   if (const Json messages = fields.take("messages"); !messages.is_array() || messages.empty())
     Fields::refuse("messages", "a list with at least one message", messages);
   if (!model.chat_template) throw BadRequest(model.no_chat, "messages");
-  for (const char* name : {"tools", "functions", "audio", "prediction", "reasoning_effort"})
-    fields.unused(name);
+  for (const char* name : {"tools", "functions", "audio", "prediction"}) fields.unused(name);
   for (const char* name : {"tool_choice", "function_call"}) fields.unused(name, {"none", "auto"});
   fields.unused("response_format", {{{"type", "text"}}});
+  fields.unused("reasoning_effort", {"none"});
   fields.unused("modalities", {Json::array({"text"})});
   try {
     const Content content =
@@ -117,10 +138,9 @@ void read_chat(Fields& fields, const std::string& body, const ServedModel& model
   } catch (const Error& error) {
     throw BadRequest(error.what(), "messages");
   }
-  const auto older = fields.whole("max_tokens", 0, INT64_MAX),
-             limit = fields.whole("max_completion_tokens", 0, INT64_MAX);
-  call.has_token_limit = limit || older;
-  call.usual.tokens = limit.value_or(older.value_or(model.context));
+  const std::optional<int64_t> limit = token_limit(fields);
+  call.has_token_limit = limit.has_value();
+  call.usual.tokens = limit.value_or(model.context);
   const auto likeliest = fields.whole("top_logprobs", 0, InferenceEngine::kMostLogprobs);
   if (fields.flag("logprobs")) call.usual.logprobs = likeliest.value_or(0);
   if (likeliest > 0 && !call.usual.logprobs)
@@ -147,10 +167,11 @@ Sampling sampling_in(Fields& fields) {
   const Json seed = fields.take("seed");
   if (!seed.is_null() && !seed.is_number_integer()) Fields::refuse("seed", "a whole number", seed);
   std::random_device entropy;
-  return {fields.number("temperature", 1, "0 or more", [](double x) { return x >= 0; }),
-          std::max<int64_t>(fields.whole("top_k", -1, INT64_MAX).value_or(0), 0),
-          fields.number("top_p", 1, "above 0 and at most 1", [](double x) { return x > 0 && x <= 1; }),
-          seed.is_null() ? std::uniform_int_distribution<uint64_t>()(entropy) : seed.get<uint64_t>()};
+  return {
+      fields.number("temperature", 1, "0 or more", [](double x) { return x >= 0; }),
+      std::max<int64_t>(fields.whole("top_k", -1, INT64_MAX).value_or(0), 0),
+      std::max(fields.number("top_p", 1, "from 0 to 1", [](double x) { return x >= 0 && x <= 1; }), 1e-30),
+      seed.is_null() ? std::uniform_int_distribution<uint64_t>()(entropy) : seed.get<uint64_t>()};
 }
 
 }  // namespace
@@ -169,6 +190,7 @@ Call read_call(const std::string& body, bool is_chat, const ServedModel& model) 
   Fields fields(parse_json_object(body, "the body"));
   Call call{.is_chat = is_chat, .n = fields.whole("n", 1, kMostChoices).value_or(1)};
   is_chat ? read_chat(fields, body, model, call) : read_completion(fields, model, call);
+  require_few_logprobs(call, model.context);
   call.usual.sampling = sampling_in(fields);
   if (fields.flag("ignore_eos")) call.usual.end_tokens.clear();
   call.stops = stops_in(fields.take("stop"));
@@ -177,10 +199,11 @@ Call read_call(const std::string& body, bool is_chat, const ServedModel& model) 
   if (!options.is_null() && !options.is_object()) Fields::refuse("stream_options", "an object", options);
   call.include_usage = options.is_object() && Fields(options).flag("include_usage");
   for (const char* name : {"presence_penalty", "frequency_penalty", "min_p"}) fields.unused(name, {0});
-  fields.unused("repetition_penalty", {1});
+  for (const char* name : {"repetition_penalty", "num_beams"}) fields.unused(name, {1});
   fields.unused("logit_bias");
-  for (const char* harmless : {"model", "user", "metadata", "store", "service_tier", "prompt_cache_key",
-                               "safety_identifier", "parallel_tool_calls"})
+  for (const char* harmless :
+       {"model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention",
+        "prompt_cache_options", "safety_identifier", "parallel_tool_calls"})
     fields.take(harmless);
   fields.require_none_left();
   return call;

@@ -9,7 +9,7 @@
 
 namespace mantissa::server {
 
-constexpr int64_t kMostChoices = 128, kMostStops = 16, kMostStopBytes = 1024;
+constexpr int64_t kMostChoices = 128, kMostStops = 16, kMostStopBytes = 1024, kMostReplyLogprobs = 1 << 20;
 
 // A fault in a request, and the field that has it, if one does.
 struct BadRequest : Error {

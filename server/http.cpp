@@ -56,7 +56,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void close_if_idle() {
-    if (state_ == State::reading && parser_ && !parser_->got_some()) close();
+    if (state_ == State::idle) close();
   }
 
   void close() {
@@ -71,7 +71,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
  private:
-  enum class State : uint8_t { reading, answering, answered, lingering, closed };
+  enum class State : uint8_t { idle, reading, answering, answered, lingering, closed };
 
   class Way final : public Responder {
    public:
@@ -111,8 +111,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     timer_.expires_after(std::chrono::duration_cast<asio::steady_timer::duration>(seconds));
     timer_.async_wait([self = shared_from_this()](const Failure& failure) {
       if (failure || self->timer_.expiry() > asio::steady_timer::clock_type::now()) return;
-      if (self->state_ != State::reading || !self->parser_ || !self->parser_->got_some())
-        return self->close();
+      if (self->state_ != State::reading) return self->close();
       // The cancelled read answers.
       Failure ignored;
       self->socket_.cancel(ignored);
@@ -122,12 +121,25 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void never_expire() { timer_.expires_at(asio::steady_timer::time_point::max()); }
 
   void read_head() {
-    state_ = State::reading;
-    is_streaming_ = keeps_alive_ = false;
+    state_ = State::idle;
+    is_streaming_ = keeps_alive_ = wants_only_head_ = false;
     parser_.emplace().header_limit(kMostHeaderBytes);
     parser_->body_limit(UINT64_MAX);  // Boost 1.74 forgets that it has found a declared length too large
     expire_in(shared_.timeout);
-    http::async_read_header(socket_, buffer_, *parser_, then(&Connection::on_head));
+    if (buffer_.size() > 0) return on_first_bytes({});
+    socket_.async_read_some(buffer_.prepare(kMostHeaderBytes),
+                            [self = shared_from_this()](const Failure& failure, size_t bytes) {
+                              self->buffer_.commit(bytes);
+                              self->then (&Connection::on_first_bytes)(failure, bytes);
+                            });
+  }
+
+  // The time for a request to arrive starts only now.
+  void on_first_bytes(const Failure& failure) {
+    if (failure) return close();
+    state_ = State::reading;
+    expire_in(shared_.timeout);
+    http::async_read_header(socket_, buffer_, parser_.value(), then(&Connection::on_head));
   }
 
   HttpRequest request() {
@@ -144,6 +156,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void on_head(const Failure& failure) {
     if (failure) return on_failure(failure);
     auto& parser = parser_.value();
+    wants_only_head_ = parser.get().method() == http::verb::head;
     is_old_ = parser.get().version() < 11;
     if (const auto refused = shared_.handler->screen(request())) return respond(*refused);
     if (parser.content_length().value_or(0) > kMostBodyBytes) return on_failure(http::error::body_limit);
@@ -206,7 +219,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void refuse(int status, const std::string& message) { respond(shared_.handler->refusal(status, message)); }
 
   void respond(const HttpResponse& response) {
-    send(head_of(response.status, response.content_type, response.body.size()) + response.body, true);
+    send(head_of(response.status, response.content_type, response.body.size()) +
+             (wants_only_head_ ? "" : response.body),
+         true);
   }
 
   void stream(const std::string& events, bool is_last) {
@@ -255,8 +270,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Shared& shared_;
   boost::beast::flat_buffer buffer_{8 * kMostHeaderBytes};
   std::optional<http::request_parser<http::string_body>> parser_;
-  State state_ = State::reading;
-  bool keeps_alive_ = false, is_streaming_ = false;
+  State state_ = State::idle;
+  bool keeps_alive_ = false, is_streaming_ = false, wants_only_head_ = false;
   bool is_old_ = false;  // HTTP/1.0, which has no chunks
   std::function<void()> on_leave_;
   std::string writing_, queued_;

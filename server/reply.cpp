@@ -162,7 +162,7 @@ void Reply::on_finish(size_t index, const InferenceResult& completion) {
   choices_[index].finish_reason = completion.finish == FinishReason::length ? "length" : "stop";
   completion_tokens_ += completion.tokens;
   if (index % call_.n == 0) cached_tokens_ += completion.cached_tokens;
-  has_ended_ = ++finished_ == choices_.size();
+  const bool is_last = ++finished_ == choices_.size();
   Json whole = envelope(Json::array());
   whole["usage"] = {{"prompt_tokens", prompt_tokens_},
                     {"completion_tokens", completion_tokens_},
@@ -170,12 +170,13 @@ void Reply::on_finish(size_t index, const InferenceResult& completion) {
                     {"prompt_tokens_details", {{"cached_tokens", cached_tokens_}}}};
   if (call_.stream) {
     is_streaming_ = true;
-    const std::string end = has_ended_ ? (call_.include_usage ? event(whole) : "") + kDone : "";
-    return responder_->stream(event(envelope(Json::array({take(index)}))) + end, has_ended_);
+    const std::string end = is_last ? (call_.include_usage ? event(whole) : "") + kDone : "";
+    responder_->stream(event(envelope(Json::array({take(index)}))) + end, is_last);
+  } else if (is_last) {
+    for (size_t each = 0; each < choices_.size(); ++each) whole["choices"].push_back(take(each));
+    responder_->respond({.body = to_text(whole)});
   }
-  if (!has_ended_) return;
-  for (size_t each = 0; each < choices_.size(); ++each) whole["choices"].push_back(take(each));
-  responder_->respond({.body = to_text(whole)});
+  has_ended_ = is_last;
 }
 
 void Reply::fail(const std::string& message) {

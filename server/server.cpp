@@ -58,7 +58,7 @@ class Service final : public HttpHandler {
       if (generates && request.method == "POST")
         return start(read_call(request.body, is_chat, model_), responder);
       const std::optional<HttpResponse> page = generates ? std::nullopt : page_at(request.path);
-      if (page && request.method == "GET") {
+      if (page && (request.method == "GET" || request.method == "HEAD")) {
         responder->respond(*page);
       } else {
         responder->respond(
@@ -190,12 +190,11 @@ class Service final : public HttpHandler {
         const std::scoped_lock lock(mutex_);
         metrics_.engine = engine_.stats();
         --queued_;
-        if (--job.unfinished == 0) {
-          metrics_.request_seconds.add(seconds());
-          jobs_.erase(number);
-        }
+        if (--job.unfinished == 0) metrics_.request_seconds.add(seconds());
       }
       own(completion);
+      const std::scoped_lock lock(mutex_);
+      if (job.unfinished == 0) jobs_.erase(number);
     };
     return request;
   }

@@ -197,7 +197,8 @@ std::string TextTask::locate(int64_t sample) {
 }
 
 void TextTask::save(const World& world, const std::filesystem::path& run) {
-  if (draft_) return save_draft_head(world, draft_->head(), RunFolder::draft_in(run));
+  if (draft_ && plan_.folder)
+    return save_draft_head(world, draft_->head(), RunFolder::draft_in(run), plan_.folder->stored_dtype());
   if (plan_.lora) save_adapter(world, *model_, RunFolder::adapter_in(run), config_.init());
   SaveOptions options{.unpack = true};
   if (plan_.folder) options.extras = plan_.folder->extras();

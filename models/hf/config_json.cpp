@@ -130,10 +130,13 @@ ParsedConfig read_config_json(const std::filesystem::path& path) {
   }
 }
 
+const char* torch_name_of(DType dtype) {
+  return dtype == DType::fp32 ? "float32" : (dtype == DType::bf16 ? "bfloat16" : "float16");
+}
+
 std::string config_json(const TransformerConfig& config, const SaveOptions& options, const Json& packing,
                         bool has_qat_scales) {
   const std::string& other_settings = options.extras.settings;
-  const DType dtype = options.dtype;
   // A new model has no special tokens. Without these nulls, `transformers` would assume GPT-2's or Llama's.
   Json json = other_settings.empty() ? Json{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}}
                                      : parse_json_object(other_settings, "the extra settings");
@@ -141,9 +144,7 @@ std::string config_json(const TransformerConfig& config, const SaveOptions& opti
   json.update(family_of(config.arch).write_config(config));
   json["vocab_size"] = config.vocab;
   json["tie_word_embeddings"] = config.is_tied();
-  json["dtype"] = json["torch_dtype"] = dtype == DType::fp32   ? "float32"
-                                        : dtype == DType::bf16 ? "bfloat16"
-                                                               : "float16";
+  json["dtype"] = json["torch_dtype"] = torch_name_of(options.dtype);
   if (!packing.is_null()) json["quantization_config"] = packing;
   if (!options.qat_formats.empty()) json[kQatKey] = to_json(options.qat_formats);
   if (has_qat_scales) json[kQatKey]["fixed_scales"] = true;

@@ -26,6 +26,8 @@ struct ParsedConfig {
 // Throws, naming the setting, if a setting changes the model's maths and is not implemented.
 ParsedConfig read_config_json(const std::filesystem::path& path);
 
+const char* torch_name_of(DType dtype);
+
 // Returns the text of config.json. `packing` is its quantization_config, or null if there is none.
 std::string config_json(const TransformerConfig& config, const SaveOptions& options, const Json& packing,
                         bool has_qat_scales);

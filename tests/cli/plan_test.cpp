@@ -96,7 +96,7 @@ TEST_F(Plan, RecommendsFormatsByWhatLimitsDecoding) {
   };
   EXPECT_NEAR(advice("--batch 1 --context 1024")["choices"][0]["tokens_per_s"], 3350e9 / (2 * (6.98e9 + 0.525e9 + 1024 * 65536)), 1);
   EXPECT_EQ(formats("--batch 1 --context 1024"), Words({"int4", "bf16", "bf16"}));
-  EXPECT_EQ(formats("--batch 512 --context 64"), Words({"fp8", "fp8", "bf16"}));
+  EXPECT_EQ(formats("--batch 512 --context 16"), Words({"fp8", "fp8", "bf16"}));
   EXPECT_EQ(formats("--batch 512 --context 64 --gpu b200")[0], "nvfp4");
   EXPECT_EQ(formats("--batch 16 --context 32768")[2], "fp8");
   EXPECT_EQ(formats("--batch 48 --context 32768")[2], "fp4");

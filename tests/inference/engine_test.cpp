@@ -224,12 +224,12 @@ TEST_F(Inference, CancellingAtAnyMomentReturnsEveryBlockAndHarmsNoOther) {
   std::ranges::transform(requests, expected.begin(), [&](const auto& request) { return alone(*model, request); });
   std::mt19937 random(18);
   for (LanguageModel* draft : std::array<LanguageModel*, 2>{nullptr, model.get()}) {
-    InferenceEngine engine(*model, {.cache_tokens = 160, .max_running = 5, .pass_tokens = 9, .speculation = {.model = draft, .tokens = 3}});
+    InferenceEngine engine(*model, {.cache_tokens = 128, .max_running = 5, .pass_tokens = 9, .speculation = {.model = draft, .tokens = 3}});
     std::vector<Answer> answers(150);
     std::vector<int64_t> numbers;
     for (size_t index = 0; index < answers.size(); ++index) {
       numbers.push_back(submit(engine, requests[index % requests.size()], answers[index]));
-      for (auto steps = random() % 30; steps > 0; --steps) engine.step();
+      for (auto steps = random() % 12; steps > 0; --steps) engine.step();
       if (random() % 2 == 0) engine.cancel(numbers[index - random() % std::min<size_t>(index + 1, 4)]);
     }
     engine.run();

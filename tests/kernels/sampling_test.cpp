@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "inference/sequence.h"
+#include "tests/support/expectations.h"
 #include "tests/support/instruction_sets.h"
 
 namespace mantissa::test {
@@ -16,7 +17,8 @@ using kernels::Draw;
 int32_t reference(const Doubles& logits, const Draw& draw) {
   std::vector<int32_t> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
-  if (draw.top_k > 0 || draw.top_p < 1) std::ranges::stable_sort(order, std::greater(), [&](int32_t id) { return logits[id]; });
+  if (draw.top_k > 0 || draw.top_p < 1)
+    std::ranges::stable_sort(order, std::greater(), [&](int32_t id) { return logits[id]; });
   if (draw.top_k > 0) order.resize(draw.top_k);
   Doubles below{0};
   for (const int32_t id : order) below.push_back(below.back() + std::exp(logits[id] / draw.temperature));
@@ -33,7 +35,8 @@ Doubles sampled(const Tensor& logits, std::span<const Draw> draws) {
 TEST_P(Sampler, DrawsAsASortedReferenceDoes) {
   std::vector<Draw> draws;
   for (const double uniform : {0.0, 0.37, 0.93}) {
-    for (const auto& [top_k, top_p] : {std::pair(0, 1.0), {40, 1.0}, {0, 0.8}, {25, 0.6}}) draws.push_back({1.3, top_k, top_p, uniform});
+    for (const auto& [top_k, top_p] : {std::pair(0, 1.0), {40, 1.0}, {0, 0.8}, {25, 0.6}})
+      draws.push_back({1.3, top_k, top_p, uniform});
   }
   // In BF16 many logits are equal.
   const Doubles values = doubles(random_tensor({std::ssize(draws), 700}, 1, DType::bf16, 2));
@@ -45,7 +48,8 @@ TEST_P(Sampler, DrawsAsASortedReferenceDoes) {
 
 TEST_P(Sampler, GreedyTakesTheLowestOfEqualIdsAndNoTokenFromANonFiniteRow) {
   const std::vector<Draw> draws{{0, 0, 1, 0.5}, {0, 0, 1, 0.5}, {1, 0, 1, 0.5}, {1e-300, 0, 1, 0.999}};
-  EXPECT_EQ(sampled(tensor_of({4, 3}, {-2, -1, -1, 0, NAN, 1, 0, 0, -INFINITY, 1, 3, 2}), draws), Doubles({1, -1, -1, 1}));
+  EXPECT_EQ(sampled(tensor_of({4, 3}, {-2, -1, -1, 0, NAN, 1, 0, 0, -INFINITY, 1, 3, 2}), draws),
+            Doubles({1, -1, -1, 1}));
 }
 
 }  // namespace

@@ -29,12 +29,15 @@ Client::Client(int port) : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0
   is_connected_ = connect(socket_, reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
 }
 
-Client::~Client() { close(socket_); }
+Client::~Client() { ::close(socket_); }
 
-void Client::send(const std::string& bytes) const { ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL); }
+void Client::send(const std::string& bytes) const {
+  ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
+}
 
 void Client::ask(const std::string& path, const std::string& body, const std::string& headers) const {
-  send(fmt::format("{} {} HTTP/1.1\r\n{}Content-Length: {}\r\n\r\n{}", body.empty() ? "GET" : "POST", path, headers, body.size(), body));
+  send(fmt::format("{} {} HTTP/1.1\r\n{}Content-Length: {}\r\n\r\n{}", body.empty() ? "GET" : "POST", path,
+                   headers, body.size(), body));
 }
 
 bool Client::fill() {
@@ -76,9 +79,13 @@ HttpAnswer Client::answer() {
 }
 
 Served::Served(const std::string& flags)
-    : output_(popen(fmt::format("echo $$; exec '{}/mantissa' serve --port 0 --device cpu --threads 1 {} 2>&1", programs_folder(), flags).c_str(), "re")) {  // NOLINT(cert-env33-c)
+    : output_(popen(fmt::format("echo $$; exec '{}/mantissa' serve --port 0 --device cpu --threads 1 {} 2>&1",
+                                programs_folder(), flags)
+                        .c_str(),
+                    "re")) {  // NOLINT(cert-env33-c)
   std::string printed;
-  for (std::array<char, 1024> line{}; port_ == 0 && std::fgets(line.data(), line.size(), output_) != nullptr; printed += line.data()) {
+  for (std::array<char, 1024> line{}; port_ == 0 && std::fgets(line.data(), line.size(), output_) != nullptr;
+       printed += line.data()) {
     const std::string text = line.data();
     if (process_ == 0) process_ = std::stoi(text);
     if (text.starts_with("serving")) port_ = std::stoi(text.substr(text.rfind(':') + 1));
@@ -111,7 +118,8 @@ int64_t Served::metric(const std::string& name) const {
 }
 
 bool Served::reaches(const std::string& name, int64_t value) const {
-  for (int tries = 0; tries < 2000 && metric(name) != value; ++tries) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  for (int tries = 0; tries < 2000 && metric(name) != value; ++tries)
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   return metric(name) == value;
 }
 
