@@ -109,8 +109,9 @@ void add_activations(const Table& table) {
   const Tensor bias_gradient = table.zeros({3072});
   table.add("bias gradient", times(2, x), [&] { kernels::add_rows_to(x, bias_gradient); });
   const Tensor cos_sin = table.random({32, 128});
-  table.add("RoPE", times(4, x),
-            [&] { kernels::rotate(x.reshape({table.rows() / 32, 32, 3072}), {16, 4, 128}, cos_sin, false); });
+  table.add("RoPE", times(4, x), [&] {
+    kernels::rotate(x.reshape({table.rows() / 32, 32, 3072}), {16, 4, 128}, cos_sin, false);
+  });
 }
 
 void add_quantizers(const Table& table) {
@@ -122,13 +123,15 @@ void add_quantizers(const Table& table) {
                                       .multiplier = Tensor::scalar(64, x.device()),
                                       .observed_amax = table.zeros({1}, DType::int32)}};
   table.add("FP8, both orientations", times(4, x), [&] { kernels::quantize_both({x}, &fp8, &fp8); });
-  table.add("SwiGLU to FP8, both orientations", times(3, x),
-            [&] { kernels::quantize_both({x, {.gated = true}}, &fp8, &fp8); });
+  table.add("SwiGLU to FP8, both orientations", times(3, x), [&] {
+    kernels::quantize_both({x, {.gated = true}}, &fp8, &fp8);
+  });
   const Tensor gradient = table.random(2048, DType::bf16);
   kernels::QuantizeRequest e5m2 = fp8;
   e5m2.spec.element = format_named("e5m2").element;
-  table.add("SwiGLU backward to FP8, both orientations", times(5, x),
-            [&] { kernels::quantize_both({x, {.gated = true}, gradient}, &e5m2, &e5m2); });
+  table.add("SwiGLU backward to FP8, both orientations", times(5, x), [&] {
+    kernels::quantize_both({x, {.gated = true}, gradient}, &e5m2, &e5m2);
+  });
   const Tensor bytes = kernels::quantize(x, fp8.spec, fp8.options).codes;
   table.add("byte transpose", times(2, x), [&] { kernels::transpose(bytes, 0, 1); });
   const kernels::QuantizeRequest nvfp4{format_named("nvfp4"), fp8.options};

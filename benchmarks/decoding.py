@@ -1,4 +1,4 @@
-"""Decoding speed on SmolLM2-135M: beside llama.cpp, by batch and format, with shared prompts, and with packed caches."""
+"""Decoding speed on SmolLM2-135M: beside llama.cpp, by batch and format, with shared prompts and packed caches."""
 
 import argparse
 import json

@@ -37,7 +37,8 @@ MODELS = {
 def compiled_loss(model: Gpt | Llama) -> Loss:
     if isinstance(model, Gpt):
         model.body.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
-        return torch.compile(lambda ids, targets: functional.cross_entropy(model(ids).flatten(0, 1), targets.flatten()))
+        loss: Loss = torch.compile(lambda x, y: functional.cross_entropy(model(x).flatten(0, 1), y.flatten()))
+        return loss
     # Block by block, as torchtitan does, since the whole model takes minutes to compile.
     for block in model.blocks:
         block.compile()
@@ -71,7 +72,7 @@ class Trainer:
             self.optimizer.step()
         if not norm.isfinite():
             raise SystemExit("the gradient is not finite, and such values take less time")
-        return batch[:, 0].numel() * steps / (time.perf_counter() - start)
+        return int(batch[:, 0].numel()) * steps / (time.perf_counter() - start)
 
 
 def main() -> None:

@@ -48,7 +48,9 @@ def with_harness(model: Path, text: str) -> None:
     from lm_eval.tasks import TaskManager
 
     lines = [line for line in text.splitlines() if len(line) > 40][:20]
-    records = [{"start": line[:24], "ends": [line[24:], other[24:]]} for line, other in zip(lines, lines[::-1], strict=True)]
+    records = [
+        {"start": line[:24], "ends": [line[24:], other[24:]]} for line, other in zip(lines, lines[::-1], strict=True)
+    ]
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file, Server(model) as server:
         file.writelines(json.dumps(record) + "\n" for record in records)
         file.flush()
@@ -60,7 +62,9 @@ def with_harness(model: Path, text: str) -> None:
 
         def answers(kind: str, settings: str) -> dict[str, list[Any]]:
             tasks = [common | choosing, common | json.loads(json.dumps(writing))]
-            result = simple_evaluate(kind, settings, tasks, device="cpu", task_manager=TaskManager(include_defaults=False))
+            result = simple_evaluate(
+                kind, settings, tasks, device="cpu", task_manager=TaskManager(include_defaults=False)
+            )
             return {task: [sample["filtered_resps"] for sample in each] for task, each in result["samples"].items()}
 
         ours = answers("local-completions", f"model={model},base_url={server.url}/completions,num_concurrent=4")
@@ -74,13 +78,13 @@ def with_harness(model: Path, text: str) -> None:
 def under_load(text_file: Path, count: int) -> None:
     text = text_file.read_text()
     bodies = [
-        {"prompt": text[300 * (index % 8) :][: 10 + index], "max_tokens": 8 + index % 40, "seed": index}
+        {"prompt": text[300 * (index % 8) :][: 10 + index], "max_tokens": 80 - index, "seed": index}
         for index in range(70)
     ]
     with tempfile.TemporaryDirectory() as out:
         shape = ["--arch", "llama", "--context", "128", "--steps", "50", "--eval-tokens", "128", "--device", "cpu"]
         run([MANTISSA, "train", "--data", str(text_file), *shape, "--out", out])
-        with Server(Path(out) / "model", "--cache-tokens", 512, "--draft", "lookup") as server:
+        with Server(Path(out) / "model", "--cache-tokens", 192, "--draft", "lookup") as server:
             expected = [json.loads(server.ask(body))["choices"][0]["text"] for body in bodies]
 
             def is_right(seed: int) -> bool:
@@ -103,7 +107,8 @@ def under_load(text_file: Path, count: int) -> None:
                     resident.append(server.resident_bytes())
             time.sleep(1)
             metrics = server.metrics()
-    print(f"{metrics['disconnects_total']:.0f} disconnects and {metrics['preemptions_total']:.0f} pre-emptions")
+    troubles = metrics["disconnects_total"], metrics["preemptions_total"]
+    check("the load had {:.0f} disconnects and {:.0f} pre-emptions".format(*troubles), min(troubles) > count / 100)
     check(f"every answer to {count} requests from 64 clients is right", wrong == 0)
     check("every block is returned", metrics["blocks_free"] + metrics["blocks_cached"] == metrics["blocks"])
     megabytes = ", ".join(f"{each / 1e6:.1f}" for each in resident)

@@ -74,8 +74,10 @@ Json serving_table(const Workload& work, const GpuSheet& gpu) {
 
 Json decoding_advice(const Workload& work, const GpuSheet& gpu) {
   const auto row = [&](const DecodingPass& pass) {
-    return Json{{"weights", pass.weights}, {"activations", pass.activations}, {"kv_cache", pass.kv_cache},
-                {"tokens_per_s", static_cast<double>(work.batch) / pass.seconds}, {"bytes", whole(pass.bytes)}, {"fits", pass.fits}};
+    return Json{
+        {"weights", pass.weights},    {"activations", pass.activations},
+        {"kv_cache", pass.kv_cache},  {"tokens_per_s", static_cast<double>(work.batch) / pass.seconds},
+        {"bytes", whole(pass.bytes)}, {"fits", pass.fits}};
   };
   const std::vector<DecodingPass> passes = decoding_passes(work.model, work.batch, work.context, gpu);
   const std::optional<DecodingPass> best = recommended(passes);
@@ -85,11 +87,13 @@ Json decoding_advice(const Workload& work, const GpuSheet& gpu) {
 }
 
 void print_advice(const Json& advice) {
-  fmt::print("\nDecoding {} of {} each, at the roofline\n", counted(advice["batch"], "sequence"), counted(advice["context"], "token"));
+  fmt::print("\nDecoding {} of {} each, at the roofline\n", counted(advice["batch"], "sequence"),
+             counted(advice["context"], "token"));
   Table table{{"  weights", "activations", "KV cache", "tokens/s", "memory", ""}};
   for (const Json& row : advice["choices"]) {
     table.push_back({"  " + row["weights"].get<std::string>(), row["activations"], row["kv_cache"],
-                     with_commas(std::llround(row["tokens_per_s"].get<double>())), describe_bytes(row["bytes"]),
+                     with_commas(std::llround(row["tokens_per_s"].get<double>())),
+                     describe_bytes(row["bytes"]),
                      row == advice["recommended"] ? "recommended" : (row["fits"] ? "" : "does not fit")});
   }
   print_table(table);
@@ -121,7 +125,7 @@ Json estimate(const Workload& work, Device device, int threads, const GpuSheet& 
           {"roofline", on_gpu(work, gpu)},
           {"cheapest", cheapest ? on_gpu(*cheapest, gpu) : Json()},
           {"serving", serving_table(work, gpu)},
-{"decoding", decoding_advice(work, gpu)}};
+          {"decoding", decoding_advice(work, gpu)}};
 }
 
 void print_sizes(const Json& sizes, std::initializer_list<const char*> kinds, const Json& total) {
@@ -189,7 +193,10 @@ void plan(const Arguments& arguments, const World& world) {
     Status(world).notes(notes_on_idle_settings(config, run, {run.run.engine.precision}));
     Status(world).note_idle(config.has_epochs(), "--epochs",
                             "the estimates are for one step, and no data is read");
-    if (run.draft) Status(world).note("a Llama with a block for each of the draft's steps stands in for the head, so these figures are rough");
+    if (run.draft)
+      Status(world).note(
+          "a Llama with a block for each of the draft's steps stands in for the head, so these figures are "
+          "rough");
     const Workload work = run.workload();
     if (!world.is_first()) return;
     Json figures = estimate(work, device, threads, gpu);

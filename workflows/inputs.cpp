@@ -23,7 +23,8 @@ ModelFolder open_model(const std::filesystem::path& path, bool verifies) {
       !steps.empty() && !is_taken(path / "config.json") && !is_taken(path / "model"))
     fail("{} is the folder of a run that has not finished; its newest checkpoint is {}", path,
          CheckpointDirectory::checkpoint_of(path, steps[0]));
-  require(!holds_draft_head(path), "{} is a draft head, not a model; name it as `draft`, beside the model that it is for", path);
+  require(!holds_draft_head(path),
+          "{} is a draft head, not a model; name it as `draft`, beside the model that it is for", path);
   return ModelFolder(path);
 }
 

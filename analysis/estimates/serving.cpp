@@ -15,7 +15,8 @@ double seconds_for(double flops, double peak, double bytes, const GpuSheet& gpu)
 
 // The keys that a token attends to, over all layers.
 double keys_seen(const TransformerConfig& model, int64_t context) {
-  if (model.sliding_window == 0 || model.layers > TransformerConfig::kMaxLayers) return static_cast<double>(model.layers) * static_cast<double>(context);
+  if (model.sliding_window == 0 || model.layers > TransformerConfig::kMaxLayers)
+    return static_cast<double>(model.layers) * static_cast<double>(context);
   double keys = 0;
   for (int64_t layer = 0; layer < model.layers; ++layer) {
     const int64_t window = layer_spec(model, layer).attention.window;
@@ -24,27 +25,38 @@ double keys_seen(const TransformerConfig& model, int64_t context) {
   return keys;
 }
 
-void estimate(DecodingPass& pass, const TransformerConfig& model, double batch, int64_t context, const GpuSheet& gpu) {
+void estimate(DecodingPass& pass, const TransformerConfig& model, double batch, int64_t context,
+              const GpuSheet& gpu) {
   const Workload whole{model, {}};
   const QuantSpec weights = format_named(pass.weights), inputs = format_named(pass.activations);
-  const double wide_peak = gpu.bf16 * 1e12, peak = inputs.element.packed() ? gpu.peak_for({{inputs}, {weights}}) : wide_peak;
+  const double wide_peak = gpu.bf16 * 1e12,
+               peak = inputs.element.packed() ? gpu.peak_for({{inputs}, {weights}}) : wide_peak;
   const auto product = [&](const Matrix& matrix, double weight, double input, double rate) {
-    return seconds_for(2 * batch * matrix.elements(), rate, matrix.elements() * weight + batch * (matrix.inputs * input + matrix.outputs * 2), gpu);
+    return seconds_for(2 * batch * matrix.elements(), rate,
+                       matrix.elements() * weight + batch * (matrix.inputs * input + matrix.outputs * 2),
+                       gpu);
   };
   for (const Matrix& matrix : whole.block())
-    pass.seconds += whole.layers() * product(matrix, bytes_per_value(weights, matrix.inputs), bytes_per_value(inputs, matrix.inputs), peak);
+    pass.seconds += whole.layers() * product(matrix, bytes_per_value(weights, matrix.inputs),
+                                             bytes_per_value(inputs, matrix.inputs), peak);
   const Heads heads = model.attention_heads();
-  const double token = 2 * static_cast<double>(heads.key_columns()) * bytes_per_value(cache_format_named(pass.kv_cache).spec.value_or(QuantSpec()), static_cast<double>(heads.size));
+  const double token = 2 * static_cast<double>(heads.key_columns()) *
+                       bytes_per_value(cache_format_named(pass.kv_cache).spec.value_or(QuantSpec()),
+                                       static_cast<double>(heads.size));
   const double keys = batch * keys_seen(model, context);
-  pass.seconds += product(whole.head(), 2, 2, wide_peak) + seconds_for(4 * keys * static_cast<double>(heads.query_columns()), wide_peak, keys * token, gpu);
-  pass.bytes = serving_in(weights, model, gpu).weight_bytes + batch * static_cast<double>(context) * whole.layers() * token;
+  pass.seconds +=
+      product(whole.head(), 2, 2, wide_peak) +
+      seconds_for(4 * keys * static_cast<double>(heads.query_columns()), wide_peak, keys * token, gpu);
+  pass.bytes = serving_in(weights, model, gpu).weight_bytes +
+               batch * static_cast<double>(context) * whole.layers() * token;
   // A tenth is left for activations and workspaces.
   pass.fits = pass.bytes <= 0.9 * gpu.usable_gib * 0x1p30;
 }
 
 }  // namespace
 
-std::vector<DecodingPass> decoding_passes(const TransformerConfig& model, int64_t batch, int64_t context, const GpuSheet& gpu) {
+std::vector<DecodingPass> decoding_passes(const TransformerConfig& model, int64_t batch, int64_t context,
+                                          const GpuSheet& gpu) {
   std::vector<std::pair<const char*, const char*>> layers{{"bf16", "bf16"}, {"int8", "bf16"}};
   if (gpu.fp8 > 0) layers.emplace_back("fp8", "fp8");
   layers.emplace_back("int4", "bf16");
@@ -52,7 +64,8 @@ std::vector<DecodingPass> decoding_passes(const TransformerConfig& model, int64_
   std::vector<DecodingPass> passes;
   for (const auto& [weights, activations] : layers) {
     for (const char* cache : {"bf16", gpu.fp8 > 0 ? "fp8" : "int8", "fp4"})
-      estimate(passes.emplace_back(DecodingPass{weights, activations, cache}), model, static_cast<double>(batch), context, gpu);
+      estimate(passes.emplace_back(DecodingPass{weights, activations, cache}), model,
+               static_cast<double>(batch), context, gpu);
   }
   return passes;
 }
@@ -60,10 +73,13 @@ std::vector<DecodingPass> decoding_passes(const TransformerConfig& model, int64_
 std::optional<DecodingPass> recommended(std::span<const DecodingPass> passes) {
   for (const bool takes_four_bits : {false, true}) {
     std::vector<DecodingPass> allowed;
-    std::ranges::copy_if(passes, std::back_inserter(allowed), [&](const DecodingPass& pass) { return pass.fits && (takes_four_bits || pass.kv_cache != "fp4"); });
+    std::ranges::copy_if(passes, std::back_inserter(allowed), [&](const DecodingPass& pass) {
+      return pass.fits && (takes_four_bits || pass.kv_cache != "fp4");
+    });
     if (allowed.empty()) continue;
     const double fastest = std::ranges::min(allowed, {}, &DecodingPass::seconds).seconds;
-    return *std::ranges::find_if(allowed, [&](const DecodingPass& pass) { return pass.seconds <= 1.1 * fastest; });
+    return *std::ranges::find_if(allowed,
+                                 [&](const DecodingPass& pass) { return pass.seconds <= 1.1 * fastest; });
   }
   return {};
 }

@@ -26,9 +26,12 @@ struct DecodingPass {
   bool fits = false;
 };
 
-// The usual choices of formats on this GPU, for `batch` sequences of `context` tokens. The more faithful come first.
-std::vector<DecodingPass> decoding_passes(const TransformerConfig& model, int64_t batch, int64_t context, const GpuSheet& gpu);
-// The first that fits and is within a tenth of the fastest that does. It takes a 4-bit cache only if no other fits.
+// The usual choices of formats on this GPU, for `batch` sequences of `context` tokens. The more faithful come
+// first.
+std::vector<DecodingPass> decoding_passes(const TransformerConfig& model, int64_t batch, int64_t context,
+                                          const GpuSheet& gpu);
+// The first that fits and is within a tenth of the fastest that does. It takes a 4-bit cache only if no other
+// fits.
 std::optional<DecodingPass> recommended(std::span<const DecodingPass> passes);
 
 }  // namespace mantissa::estimates

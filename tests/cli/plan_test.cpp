@@ -85,16 +85,21 @@ TEST_F(Plan, RefusesWhatTrainWould) {
   EXPECT_TRUE(run("mantissa plan --ranks 0").refused({"--ranks"}));
 }
 
-// Llama 3's 8B has 6.98e9 weights in its blocks and 0.53e9 in its head, and 65,536 keys and values for a token.
+// Llama 3's 8B has 6.98e9 weights in its blocks and 0.53e9 in its head, and 65,536 keys and values for a
+// token.
 TEST_F(Plan, RecommendsFormatsByWhatLimitsDecoding) {
   const auto advice = [&](const std::string& flags) {
-    return run("mantissa plan --json --arch llama --layers 32 --heads 32 --kv-heads 8 --width 4096 --mlp-width 14336 --vocab 128256 " + flags).json()["decoding"];
+    return run("mantissa plan --json --arch llama --layers 32 --heads 32 --kv-heads 8 --width 4096 "
+               "--mlp-width 14336 --vocab 128256 " +
+               flags)
+        .json()["decoding"];
   };
   const auto formats = [&](const std::string& flags) {
     const Json best = advice(flags)["recommended"];
     return best.is_null() ? Words() : Words{best["weights"], best["activations"], best["kv_cache"]};
   };
-  EXPECT_NEAR(advice("--batch 1 --context 1024")["choices"][0]["tokens_per_s"], 3350e9 / (2 * (6.98e9 + 0.525e9 + 1024 * 65536)), 1);
+  EXPECT_NEAR(advice("--batch 1 --context 1024")["choices"][0]["tokens_per_s"],
+              3350e9 / (2 * (6.98e9 + 0.525e9 + 1024 * 65536)), 1);
   EXPECT_EQ(formats("--batch 1 --context 1024"), Words({"int4", "bf16", "bf16"}));
   EXPECT_EQ(formats("--batch 512 --context 16"), Words({"fp8", "fp8", "bf16"}));
   EXPECT_EQ(formats("--batch 512 --context 64 --gpu b200")[0], "nvfp4");

@@ -149,9 +149,10 @@ void draft_with_its_head(const Path& file) {
 }
 
 void read_request(const Path& file) {
-  static const server::ServedModel kModel{.prompt_tokens = [](const std::string& text) { return Tokenizer().encode(text); },
-                                          .chat_template = ChatTemplate(TextFormat()),
-                                          .context = 64};
+  static const server::ServedModel kModel{
+      .prompt_tokens = [](const std::string& text) { return Tokenizer().encode(text); },
+      .chat_template = ChatTemplate(TextFormat()),
+      .context = 64};
   const std::string body = read_file(file, INT64_MAX);
   server::read_call(body, body.find("messages") != std::string::npos, kModel);
 }

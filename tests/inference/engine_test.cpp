@@ -18,7 +18,9 @@ using Ids = std::vector<int32_t>;
 constexpr int32_t kVocab = 70;
 
 // The weights are large enough for attention to change the text. Several heads' states fill a vector's lanes.
-std::unique_ptr<Transformer> random_model(TransformerConfig config = {.arch = Architecture::llama, .kv_heads = 1}, int64_t context = 128) {
+std::unique_ptr<Transformer> random_model(TransformerConfig config = {.arch = Architecture::llama,
+                                                                      .kv_heads = 1},
+                                          int64_t context = 128) {
   config.layers = config.heads = 2;
   config.width = on_cuda() ? 32 : 64;
   config.context = context;
@@ -50,13 +52,16 @@ struct Answer {
   }
   Doubles logprobs() const {
     Doubles all;
-    for (const auto* part : {&of_prompt, &tokens}) std::ranges::transform(*part, std::back_inserter(all), &ScoredToken::logprob);
+    for (const auto* part : {&of_prompt, &tokens})
+      std::ranges::transform(*part, std::back_inserter(all), &ScoredToken::logprob);
     return all;
   }
 };
 
-int64_t submit(InferenceEngine& engine, InferenceRequest request, Answer& answer, bool scores_prompt = false) {
-  if (scores_prompt) request.on_prompt_token = [&answer](const ScoredToken& token) { answer.of_prompt.push_back(token); };
+int64_t submit(InferenceEngine& engine, InferenceRequest request, Answer& answer,
+               bool scores_prompt = false) {
+  if (scores_prompt)
+    request.on_prompt_token = [&answer](const ScoredToken& token) { answer.of_prompt.push_back(token); };
   request.on_token = [&answer, own = request.on_token](const ScoredToken& token) {
     answer.tokens.push_back(token);
     return !own || own(token);
@@ -65,7 +70,8 @@ int64_t submit(InferenceEngine& engine, InferenceRequest request, Answer& answer
   return engine.submit(request);
 }
 
-Answer alone(LanguageModel& model, const InferenceRequest& request, InferenceOptions options = {}, bool scores_prompt = false) {
+Answer alone(LanguageModel& model, const InferenceRequest& request, InferenceOptions options = {},
+             bool scores_prompt = false) {
   options.cache_tokens = 128;
   InferenceEngine engine(model, options);
   Answer answer;
@@ -92,18 +98,21 @@ std::vector<InferenceRequest> mixed_requests(size_t count) {
   for (unsigned index = 0; index < count; ++index) {
     Ids prompt = random_prompt(std::array{40, 32, 21, 3, 33}[index % 5], 100);
     std::ranges::copy(random_prompt(index % 3, index), std::back_inserter(prompt));
-    requests.push_back({.prompt = prompt,
-                        .tokens = on_cuda() ? 17 : 25 + 3 * index,
-                        .sampling = {.temperature = index % 2 * 0.7, .top_p = index % 4 == 1 ? 0.9 : 1, .seed = index},
-                        .logprobs = 2});
+    requests.push_back(
+        {.prompt = prompt,
+         .tokens = on_cuda() ? 17 : 25 + 3 * index,
+         .sampling = {.temperature = index % 2 * 0.7, .top_p = index % 4 == 1 ? 0.9 : 1, .seed = index},
+         .logprobs = 2});
   }
   return requests;
 }
 
 // Runs the requests together in a pool that is too small, and compares each with its answer alone.
-InferenceStats check_together(LanguageModel& model, InferenceOptions options, size_t count = on_cuda() ? 3 : 7) {
+InferenceStats check_together(LanguageModel& model, InferenceOptions options,
+                              size_t count = on_cuda() ? 3 : 7) {
   const std::vector<InferenceRequest> requests = mixed_requests(count);
-  const InferenceOptions plain{.precision = options.precision, .kv_cache = options.kv_cache, .shares_prefixes = false};
+  const InferenceOptions plain{
+      .precision = options.precision, .kv_cache = options.kv_cache, .shares_prefixes = false};
   options.cache_tokens = options.speculation.tokens < 7 || !on_cuda() ? 144 : 112;
   options.pass_tokens = 23;
   InferenceEngine engine(model, options);
@@ -124,11 +133,15 @@ TEST_F(Inference, LogProbabilitiesAreThoseOfAForwardWithoutACache) {
   for (const std::string& name : kFixtureModels) {
     const auto model = load_model(fixture(name));
     Ids text{3, 1, 4, 1, 5};
-    const Answer answer = alone(*model, {.prompt = text, .tokens = 7, .logprobs = 1}, {.pass_tokens = 3}, true);
+    const Answer answer =
+        alone(*model, {.prompt = text, .tokens = 7, .logprobs = 1}, {.pass_tokens = 3}, true);
     std::ranges::copy(answer.ids(), std::back_inserter(text));
     const NoGrad no_grad;
     const Var all = log_softmax((*model)(ids_of({1, 11}, {text.begin(), text.end() - 1})));
-    EXPECT_TRUE(close(answer.logprobs(), doubles(gather(all, 2, ids_of({1, 11, 1}, {text.begin() + 1, text.end()})).value()), 1e-5)) << name;
+    EXPECT_TRUE(close(answer.logprobs(),
+                      doubles(gather(all, 2, ids_of({1, 11, 1}, {text.begin() + 1, text.end()})).value()),
+                      1e-5))
+        << name;
     EXPECT_EQ(answer.tokens.back().likeliest.at(0).first, doubles(top_k(all, 1).indices).back()) << name;
   }
 }
@@ -144,13 +157,18 @@ TEST_F(Inference, ThatHoldsInEveryCacheFormatAndPrecision) {
   const auto model = random_model(), draft = random_model();
   for (const char* format : {"bf16", "fp16", "fp8", "int8", "fp4", "kivi4", "kivi2"}) {
     SCOPED_TRACE(format);
-    EXPECT_GT(check_together(*model, {.kv_cache = format, .speculation = {.model = draft.get()}}).accepted_tokens, 20);
+    EXPECT_GT(
+        check_together(*model, {.kv_cache = format, .speculation = {.model = draft.get()}}).accepted_tokens,
+        20);
   }
-  for (const char* preset : {"bf16", "fp16", "fp8-delayed", "fp8-fast", "fp8-block", "mxfp4", "nvfp4", "quartet2", "qat-int4"}) {
+  for (const char* preset :
+       {"bf16", "fp16", "fp8-delayed", "fp8-fast", "fp8-block", "mxfp4", "nvfp4", "quartet2", "qat-int4"}) {
     SCOPED_TRACE(preset);
     check_together(*model, {.precision = Precision(preset), .speculation = {.lookup = true}}, 5);
   }
-  for (const TransformerConfig& family : {TransformerConfig{}, {.arch = Architecture::gemma3, .sliding_window = 20}, {.arch = Architecture::mistral, .sliding_window = 2}})
+  for (const TransformerConfig& family : {TransformerConfig{},
+                                          {.arch = Architecture::gemma3, .sliding_window = 20},
+                                          {.arch = Architecture::mistral, .sliding_window = 2}})
     check_together(*random_model(family), {.speculation = {.model = random_model(family).get()}}, 5);
   for (const char* inputs : {"int8", "fp8", "nvfp4"}) {
     SCOPED_TRACE(inputs);
@@ -173,7 +191,10 @@ TEST_F(Inference, SpeculationChangesOnlyTheNumberOfPasses) {
     head->initialize();
     make_folder(at(std::string(name_of(kind))));
     save_draft_head(*lone_rank(), *head, at(std::string(name_of(kind))));
-    EXPECT_GT(check_together(*model, {.speculation = {.head = at(std::string(name_of(kind))), .tokens = 3}}, on_cuda() ? 2 : 7).drafted_tokens, 10);
+    EXPECT_GT(check_together(*model, {.speculation = {.head = at(std::string(name_of(kind))), .tokens = 3}},
+                             on_cuda() ? 2 : 7)
+                  .drafted_tokens,
+              10);
   }
 }
 
@@ -221,10 +242,14 @@ TEST_F(Inference, CancellingAtAnyMomentReturnsEveryBlockAndHarmsNoOther) {
   const auto model = random_model();
   const std::vector<InferenceRequest> requests = mixed_requests(10);
   std::vector<Answer> expected(requests.size());
-  std::ranges::transform(requests, expected.begin(), [&](const auto& request) { return alone(*model, request); });
+  std::ranges::transform(requests, expected.begin(),
+                         [&](const auto& request) { return alone(*model, request); });
   std::mt19937 random(18);
   for (LanguageModel* draft : std::array<LanguageModel*, 2>{nullptr, model.get()}) {
-    InferenceEngine engine(*model, {.cache_tokens = 128, .max_running = 5, .pass_tokens = 9, .speculation = {.model = draft, .tokens = 3}});
+    InferenceEngine engine(*model, {.cache_tokens = 128,
+                                    .max_running = 5,
+                                    .pass_tokens = 9,
+                                    .speculation = {.model = draft, .tokens = 3}});
     std::vector<Answer> answers(150);
     std::vector<int64_t> numbers;
     for (size_t index = 0; index < answers.size(); ++index) {
@@ -253,14 +278,18 @@ TEST_F(Inference, ABadRequestIsRefusedAtOnceAndTheNextOneRuns) {
   InferenceEngine engine(*model, {.cache_tokens = 32});
   EXPECT_TRUE(fails_with({"33 tokens", "32"}, [&] { engine.submit({.prompt = Ids(30), .tokens = 3}); }));
   EXPECT_TRUE(fails_with({"70", "vocabulary"}, [&] { engine.submit({.prompt = {1, kVocab}, .tokens = 3}); }));
-  EXPECT_TRUE(fails_with({"logprobs", "21"}, [&] { engine.submit({.prompt = {1}, .tokens = 3, .logprobs = 21}); }));
+  EXPECT_TRUE(
+      fails_with({"logprobs", "21"}, [&] { engine.submit({.prompt = {1}, .tokens = 3, .logprobs = 21}); }));
   Answer answer;
   submit(engine, {.prompt = Ids(30), .tokens = 2}, answer);
   engine.run();
   EXPECT_EQ(answer.tokens.size(), 2);
   const auto other = load_model(fixture("llama"));
-  EXPECT_TRUE(fails_with({"vocabulary of 40", "70"}, [&] { InferenceEngine(*model, {.speculation = {.model = other.get()}}); }));
-  EXPECT_TRUE(fails_with({"width of 16"}, [&] { InferenceEngine(*model, {.speculation = {.head = fixture("v2/drafts/eagle3")}}); }));
+  EXPECT_TRUE(fails_with({"vocabulary of 40", "70"},
+                         [&] { InferenceEngine(*model, {.speculation = {.model = other.get()}}); }));
+  EXPECT_TRUE(fails_with({"width of 16"}, [&] {
+    InferenceEngine(*model, {.speculation = {.head = fixture("v2/drafts/eagle3")}});
+  }));
 }
 
 TEST_F(Inference, NonFiniteLogitsEndOnlyTheirOwnRequest) {
@@ -282,7 +311,8 @@ TEST_F(Inference, NonFiniteLogitsEndOnlyTheirOwnRequest) {
 
 TEST_F(Inference, LongRopeChoosesItsFactorsForEachRequest) {
   const auto model = load_model(fixture("phi3"));
-  const std::vector<InferenceRequest> requests{{.prompt = {5, 6, 7}, .tokens = 4, .logprobs = 0}, {.prompt = {5}, .tokens = 1, .logprobs = 0}};
+  const std::vector<InferenceRequest> requests{{.prompt = {5, 6, 7}, .tokens = 4, .logprobs = 0},
+                                               {.prompt = {5}, .tokens = 1, .logprobs = 0}};
   InferenceEngine engine(*model, {.cache_tokens = 64});
   std::vector<Answer> answers(2);
   for (const size_t index : {0, 1}) submit(engine, requests[index], answers[index]);
@@ -297,10 +327,12 @@ TEST_F(Inference, AGpuReplaysPlainDecodingAsAGraph) {
   for (const bool replays : {false, true}) {
     InferenceEngine engine(*model, {.cache_tokens = 128, .cuda_graph = replays});
     for (const unsigned index : {0, 1})
-      submit(engine, {.prompt = random_prompt(5 + index, index), .tokens = 14 + 8 * index}, answers[replays ? 1 : 0][index]);
+      submit(engine, {.prompt = random_prompt(5 + index, index), .tokens = 14 + 8 * index},
+             answers[replays ? 1 : 0][index]);
     engine.run();
     // Without the allocator's cache, no two steps have the same addresses.
-    EXPECT_EQ(engine.stats().replayed_passes > 10, replays && std::getenv("MANTISSA_CUDA_NO_CACHE") == nullptr);
+    EXPECT_EQ(engine.stats().replayed_passes > 10,
+              replays && std::getenv("MANTISSA_CUDA_NO_CACHE") == nullptr);
   }
   for (const size_t index : {0, 1}) EXPECT_EQ(answers[1][index].ids(), answers[0][index].ids());
 }

@@ -25,7 +25,8 @@ class Client : NonCopyable {
   bool is_connected() const { return is_connected_; }
   void send(const std::string& bytes) const;
   // Sends a request, with a body unless that is empty.
-  void ask(const std::string& path, const std::string& body = "", const std::string& headers = "Host: localhost\r\n") const;
+  void ask(const std::string& path, const std::string& body = "",
+           const std::string& headers = "Host: localhost\r\n") const;
   // Waits until the response has begun.
   void wait() { fill(); }
   // The status is 0 if the server closes the connection instead.
@@ -48,7 +49,8 @@ class Served : NonCopyable {
   ~Served();
 
   int port() const { return port_; }
-  HttpAnswer ask(const std::string& path, const std::string& body = "", const std::string& headers = "Host: localhost\r\n") const;
+  HttpAnswer ask(const std::string& path, const std::string& body = "",
+                 const std::string& headers = "Host: localhost\r\n") const;
   // A completion that must succeed.
   Json complete(const Json& body, const std::string& path = "/v1/completions") const;
   int64_t metric(const std::string& name) const;
