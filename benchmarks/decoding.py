@@ -5,6 +5,7 @@ import json
 import statistics
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ FOLDERS = {
     "int4": ["--format", "int4", "--head", "int4", *GROUPS],
     "int4, int8 inputs": ["--format", "int4", "--head", "int4", *GROUPS, *BYTE_INPUTS],
 }
+# GGUF's q4_0 keeps the head in eight bits.
+AS_Q4_0 = {"int4, int8 inputs and head": ["--format", "int4", "--head", "int8", *GROUPS, *BYTE_INPUTS]}
 Measure = Callable[[], float]
 
 
@@ -44,7 +47,9 @@ def report(figures: dict[str, list[float]]) -> None:
 
 def generate(model: Path, prompts: list[str], tokens: int, *flags: object, temperature: float = 0) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
-        file.writelines(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+        # These seeds are far from those that a head's training data may have had.
+        lines = ({"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts, 10**9))
+        file.writelines(json.dumps(line) + "\n" for line in lines)
         file.flush()
         words = ["--model", model, "--prompts", file.name, "--tokens", tokens, "--temperature", temperature, *flags]
         command = [MANTISSA, "generate", "--json", "--ignore-end", "--device", "cpu", *map(str, words)]
@@ -66,7 +71,7 @@ class Bench:
     def packed(self, name: str) -> Path:
         folder = self.scratch / name
         if not folder.exists():
-            run([MANTISSA, "quantize", "--model", str(self.model), *FOLDERS[name], "--out", str(folder)])
+            run([MANTISSA, "quantize", "--model", str(self.model), *(FOLDERS | AS_Q4_0)[name], "--out", str(folder)])
         return folder
 
     def rate(self, folder: Path, batch: int, length: int, tokens: int, *flags: object) -> Measure:
@@ -75,7 +80,8 @@ class Bench:
         return lambda: float(generate(folder, self.prompts(batch, length), tokens, *whole, *flags)["tokens_per_s"])
 
     def peer(self, program: Path) -> None:
-        gguf, ours = self.scratch / "q4_0.gguf", self.packed("int4, int8 inputs")
+        gguf = self.scratch / "q4_0.gguf"
+        ours = {name: self.packed(name) for name in ("int4, int8 inputs", *AS_Q4_0)}
         run([MANTISSA, "export", "--model", str(self.model), "--gguf", "q4_0", "--out", str(gguf)])
 
         def theirs(batch: int, length: int, tokens: int, key: str) -> Measure:
@@ -85,15 +91,16 @@ class Bench:
 
         for batch, length in ((1, 16), (1, 512), (8, 16)):
             print(f"tokens a second, {batch} at once, after prompts of {length}")
-            measures = {"llama.cpp": theirs(batch, length, 128, "speed_tg")}
-            report(in_turns(measures | {"ours": self.rate(ours, batch, length, 128, "--threads", 2)}, self.rounds))
+            measures = {name: self.rate(folder, batch, length, 128, "--threads", 2) for name, folder in ours.items()}
+            report(in_turns({"llama.cpp": theirs(batch, length, 128, "speed_tg")} | measures, self.rounds))
 
-        def prefill() -> float:
-            result = generate(ours, self.prompts(1, 512), 1, "--threads", 2, "--pass-tokens", 1024)
+        def prefill(folder: Path) -> float:
+            result = generate(folder, self.prompts(1, 512), 1, "--threads", 2, "--pass-tokens", 1024)
             return len(result["results"][0]["prompt_ids"]) / float(result["first_token_s"])
 
         print("tokens a second of a prompt of 512")
-        report(in_turns({"llama.cpp": theirs(1, 512, 1, "speed_pp"), "ours": prefill}, self.rounds))
+        measures = {name: partial(prefill, folder) for name, folder in ours.items()}
+        report(in_turns({"llama.cpp": theirs(1, 512, 1, "speed_pp")} | measures, self.rounds))
 
     def batch(self) -> None:
         print("tokens a second in FP32")

@@ -68,6 +68,7 @@ ChatTemplate::ChatTemplate(const TextFormat& format)
   std::map<std::string, std::string> sources = format.chat_templates;
   if (sources.empty()) sources["default"] = plain_source(format);
   require(sources.contains("default"), "the model has chat templates, but none that is called default");
+  default_source_ = sources.at("default");
   for (const char* name : {"default", "tool_use"}) {
     try {
       if (sources.contains(name)) templates_.emplace(name, jinja::Template(sources.at(name)));
@@ -80,6 +81,12 @@ ChatTemplate::ChatTemplate(const TextFormat& format)
     end_tokens_.push_back(*last);
   turn_ends_ = end_tokens_;
   if (const auto earlier = token_after_an_answer(false)) turn_ends_.push_back(*earlier);
+}
+
+bool ChatTemplate::names_role(std::string_view role) const {
+  return std::ranges::any_of(std::array{'"', '\''}, [&](char quote) {
+    return default_source_.find(fmt::format("{0}{1}{0}", quote, role)) != std::string::npos;
+  });
 }
 
 // A base model's config often lacks the token that ends a turn, so see which special token the template puts

@@ -42,6 +42,9 @@ class ChatTemplate {
   // The model's end tokens, and the token with which the template ends an answer.
   const std::vector<int32_t>& end_tokens() const { return end_tokens_; }
 
+  // Whether the template's source has this role as a string literal.
+  bool names_role(std::string_view role) const;
+
   // The whole chat, in which the assistant's answers are the targets unless `all_are_targets`. Some templates
   // rewrite what led to an answer once more messages follow. Such an answer gets a sample of its own, with
   // the prompt that the model would really see.
@@ -55,6 +58,7 @@ class ChatTemplate {
                    Encoder& encoder, MarkedTokens& sample) const;
 
   Tokenizer tokenizer_;
+  std::string default_source_;
   std::map<std::string, jinja::Template> templates_;
   jinja::Entries special_tokens_;
   std::vector<int32_t> end_tokens_;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <iostream>
+#include <set>
 
 #include "cli/conversation.h"
 #include "cli/inference_flags.h"
@@ -44,6 +45,7 @@ std::optional<std::string> next_question() {
 struct Answer {
   std::string prompt;
   std::vector<int32_t> prompt_ids, ids{};
+  std::optional<int64_t> seed{};  // in place of --seed
   InferenceResult completion{};
 };
 
@@ -118,6 +120,7 @@ class Generation {
     for (Answer& answer : answers) {
       InferenceRequest request = usual_;
       request.prompt = answer.prompt_ids;
+      if (answer.seed) request.sampling.seed = *answer.seed;
       request.on_token = [this, &answer, prints](const ScoredToken& token) {
         if (std::ranges::count(end_tokens_, token.id) > 0) return false;
         answer.ids.push_back(token.id);
@@ -179,13 +182,18 @@ class Generation {
     RawRecord record;
     for (const auto reader = read_json(arguments_.prompts); reader->next(record);) {
       try {
-        answers.push_back(asking(text_field_of(fields_of(record), "prompt")));
+        const jinja::Value fields = fields_of(record);
+        answers.emplace_back(asking(text_field_of(fields, "prompt"))).seed = count_field_of(fields, "seed");
       } catch (const Error& error) {
         fail("{}, line {}: {}", arguments_.prompts, record.number, error.what());
       }
     }
     require(!answers.empty(), R"({} has no prompts; give it lines like {{"prompt": "Once"}})",
             arguments_.prompts);
+    std::set<std::pair<std::string_view, std::optional<int64_t>>> distinct;
+    for (const Answer& answer : answers) distinct.emplace(answer.prompt, answer.seed);
+    if (distinct.size() < answers.size() && usual_.sampling.temperature > 0)
+      status_.note(R"(equal prompts get equal answers, unless each line has its own "seed")");
     generate(start(answers), answers, false);
     if (arguments_.json) {
       for (const Answer& answer : answers) speed_["results"].push_back(record_of(answer));
@@ -256,7 +264,7 @@ Command generate_command() {
       text_flag("--prompt", "the text to continue, byte for byte, or with --chat the question",
                 arguments->prompt),
       flag("--prompts", "FILE",
-           "JSON Lines with a prompt in each, all decoded together; prints a JSON line for each",
+           "JSON Lines with a prompt, and perhaps a seed, in each; all are decoded together",
            arguments->prompts),
       flag("--chat",
            "apply the chat template, and print only the answer; without --prompt, hold a conversation",

@@ -3,6 +3,7 @@
 #include "cli/train_config.h"
 #include "core/check.h"
 #include "core/device_runtime.h"
+#include "core/files.h"
 #include "models/draft_folder.h"
 #include "nn/paged_cache.h"
 #include "workflows/idle_settings.h"
@@ -56,6 +57,8 @@ InferenceSetup::InferenceSetup(const InferenceFlags& flags, Device device, Statu
   speculation.lookup = lower_case(flags.draft) == "lookup";
   if (!speculation.lookup && !flags.draft.empty()) {
     const std::filesystem::path draft = flags.draft;
+    require(is_taken(draft),
+            "--draft takes lookup, or the folder of a model or of a trained head; there is no {}", draft);
     require(!holds_draft_head(draft / "draft"), "--draft {} is a run's folder; its head is {}", draft,
             draft / "draft");
     if (holds_draft_head(draft)) {
@@ -125,8 +128,10 @@ InferenceEngine& InferenceSetup::start(int64_t wanted_tokens) {
 }
 
 std::string InferenceSetup::describe_cache() const {
-  return fmt::format("{} in {}", counted(options_.cache_tokens, "token"),
-                     describe_bytes(static_cast<double>(options_.cache_tokens) * token_bytes()));
+  const int64_t tokens =
+      round_up(options_.cache_tokens, cache_format_named(options_.kv_cache).block_tokens());
+  return fmt::format("{} in {}", counted(tokens, "token"),
+                     describe_bytes(static_cast<double>(tokens) * token_bytes()));
 }
 
 }  // namespace mantissa::cli

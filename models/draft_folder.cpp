@@ -40,9 +40,8 @@ void read_taps(ConfigKeys& keys, const TransformerConfig& model, DraftConfig& co
       std::ranges::transform(nested->numbers(kTapsKey), std::back_inserter(taps),
                              [](double tap) { return tap + 1; });
   }
-  if (taps.empty())
-    taps = {2, static_cast<double>(model.layers / 2),
-            static_cast<double>(model.layers - 3)};  // NOLINT(bugprone-integer-division)
+  const int64_t middle = model.layers / 2;
+  if (taps.empty()) taps = {2, static_cast<double>(middle), static_cast<double>(model.layers - 3)};
   require(taps.size() <= 64, "{} has {} entries, and the limit is 64", kTapsKey, taps.size());
   for (const double tap : taps) {
     require(tap >= 0 && tap < static_cast<double>(model.layers),
@@ -164,8 +163,8 @@ Json write_config(const DraftConfig& config, DType dtype) {
 void add_vocabulary(const DraftConfig& config, std::vector<TensorToWrite>& tensors) {
   const bool is_medusa = config.kind == DraftKind::medusa;
   if (config.kind == DraftKind::eagle || (is_medusa && config.vocabulary.empty())) return;
-  const Tensor entries = Tensor::empty({config.classes(), sizeof(int64_t)}, DType::u8),
-               is_known = Tensor::zeros({config.block.vocab}, DType::u8);
+  Tensor entries = Tensor::empty({config.classes(), sizeof(int64_t)}, DType::u8),
+         is_known = Tensor::zeros({config.block.vocab}, DType::u8);
   for (int64_t index = 0; index < config.classes(); ++index) {
     const int64_t token = config.vocabulary.empty() ? index : config.vocabulary[index];
     entries.data<int64_t>()[index] = token - (is_medusa ? 0 : index);

@@ -92,6 +92,7 @@ std::vector<StoredPart> MedusaHead::stored_parts() {
 
 std::vector<Parameter*> MedusaHead::output_weights() {
   std::vector<Parameter*> weights;
+  weights.reserve(outputs_.size());
   for (Linear& output : outputs_) weights.push_back(&output.weight);
   return weights;
 }

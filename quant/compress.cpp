@@ -158,7 +158,7 @@ void pack_ends(LanguageModel& model, const CompressOptions& options, const Layer
        std::set{model.embeddings()[0]->parameters()[0], model.outputs().back()->parameters()[0]}) {
     const Tensor values = weight->gathered();
     require(all_finite(values), "{} has non-finite values", weight->name());
-    const PackedWeight packed{
+    PackedWeight packed{
         {{kernels::quantize(values, format.weights), weight->is_head() ? format.inputs : std::nullopt}}};
     FrozenStorage::assign_packed(*weight, [packed] { return packed; });
   }

@@ -105,6 +105,8 @@ void require_few_logprobs(const Call& call, int64_t context) {
 }
 
 void read_completion(Fields& fields, const ServedModel& model, Call& call) {
+  if (!fields.take("messages").is_null())
+    throw BadRequest("this route takes a prompt; send messages to /v1/chat/completions", "messages");
   const Json prompt = fields.take("prompt");
   const bool has_several = prompt.is_array() && !prompt.empty() && !prompt[0].is_number();
   if (has_several && std::ssize(prompt) * call.n > kMostChoices)
@@ -120,6 +122,20 @@ void read_completion(Fields& fields, const ServedModel& model, Call& call) {
   fields.unused("best_of", {call.n});
 }
 
+// Most templates print any role as it is, so a misspelt one would quietly spoil the prompt.
+Chat with_known_roles(Chat chat, const ChatTemplate& chat_template) {
+  constexpr std::array kRoles{"system", "user", "assistant", "tool"};
+  for (jinja::Value& message : chat.messages) {
+    const std::string role = message.find("role").string();
+    if (std::ranges::count(kRoles, role) > 0 || chat_template.names_role(role)) continue;
+    require(role == "developer", "the role {:.80} is unknown to this model", to_text(role));
+    jinja::Entries entries = message.entries();
+    jinja::set_entry(entries, "role", "system");
+    message = std::move(entries);
+  }
+  return chat;
+}
+
 // `body` is read again, because a template may depend on the order of a message's keys.
 void read_chat(Fields& fields, const std::string& body, const ServedModel& model, Call& call) {
   if (const Json messages = fields.take("messages"); !messages.is_array() || messages.empty())
@@ -133,8 +149,8 @@ void read_chat(Fields& fields, const std::string& body, const ServedModel& model
   try {
     const Content content =
         content_of(jinja::Entries{{"messages", jinja::from_json(body).find("messages")}}, "");
-    call.prompts.push_back(
-        {"", model.tokenizer.encode(model.chat_template->prompt(std::get<Chat>(content)))});
+    const Chat chat = with_known_roles(std::get<Chat>(content), *model.chat_template);
+    call.prompts.push_back({"", model.tokenizer.encode(model.chat_template->prompt(chat))});
   } catch (const Error& error) {
     throw BadRequest(error.what(), "messages");
   }

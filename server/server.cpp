@@ -61,10 +61,10 @@ class Service final : public HttpHandler {
       if (page && (request.method == "GET" || request.method == "HEAD")) {
         responder->respond(*page);
       } else {
-        responder->respond(
-            page || generates
-                ? refusal(405, fmt::format("this route takes {}", generates ? "POST" : "GET"))
-                : refusal(404, fmt::format("there is no route {:.200}", to_text(request.path))));
+        responder->respond(page || generates
+                               ? refusal(405, fmt::format("this route takes {}", generates ? "POST" : "GET"))
+                               : refusal(404, fmt::format("there is no route {:.200}; the API is under /v1",
+                                                          to_text(request.path))));
       }
     } catch (const BadRequest& error) {
       responder->respond(refusal(400, error.what(), error.param));

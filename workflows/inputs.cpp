@@ -18,6 +18,8 @@ bool is_checkpoint(const std::filesystem::path& path) { return is_taken(manifest
 
 ModelFolder open_model(const std::filesystem::path& path, bool verifies) {
   if (is_checkpoint(path)) return model_in_checkpoint(path, verifies);
+  require(!holds_draft_head(path / "draft"), "{} is a run that trained the draft head {}, not a model", path,
+          path / "draft");
   if (const std::vector<int64_t> steps =
           is_taken(path / "checkpoints") ? CheckpointDirectory::steps_in(path) : std::vector<int64_t>();
       !steps.empty() && !is_taken(path / "config.json") && !is_taken(path / "model"))

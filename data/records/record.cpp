@@ -214,6 +214,14 @@ std::string text_field_of(const Value& fields, std::string_view name) {
   return text_in(value, name);
 }
 
+std::optional<int64_t> count_field_of(const Value& fields, std::string_view name) {
+  const Value value = field(fields, name);
+  if (value.is_absent()) return {};
+  require(value.kind() == Value::Kind::integer && value.integer() >= 0,
+          "the field '{}' must be a whole number from 0 on", name);
+  return value.integer();
+}
+
 Content content_of(const Value& fields, const std::string& text_field) {
   if (std::optional<Chat> chat = text_field.empty() ? chat_in(fields) : std::nullopt) {
     if (chat->messages.empty()) return Value(nullptr);

@@ -22,6 +22,9 @@ std::string describe_fields(const jinja::Value& fields);
 // The text in the field of this name, which must be there.
 std::string text_field_of(const jinja::Value& fields, std::string_view name);
 
+// The field of this name, if it is there and not null. It must be a whole number from 0 on.
+std::optional<int64_t> count_field_of(const jinja::Value& fields, std::string_view name);
+
 // A string for a document, none if its field is null, or a chat.
 using Content = std::variant<jinja::Value, Chat>;
 Content content_of(const jinja::Value& fields, const std::string& text_field);

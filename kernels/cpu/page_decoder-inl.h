@@ -141,7 +141,7 @@ class PageDecoder {
   template <int Bits, class Use>
   HWY_INLINE void with_narrow_reader(const Use& use) const {
     const Floats table = load(table_.data());
-    const auto value_of = [table, entries = table_.data()](Ints codes) MANTISSA_INLINE {
+    const auto value_of = [=, entries = table_.data()](Ints codes) MANTISSA_INLINE {
       if constexpr (kLanes == 16) return look_up(table, codes);
       return hn::GatherIndex(kFloats, entries, codes & splat_bits(15));
     };

@@ -70,6 +70,8 @@ TEST_F(Drafts, WhatDoesNotFitIsRefusedByName) {
   const std::string generate = "mantissa generate --prompt a --model ";
   EXPECT_TRUE(run(generate + "head/checkpoints/step-00000001").refused({"draft head"}));
   EXPECT_TRUE(run(generate + "head/draft").refused({"draft head", "--draft"}));
+  EXPECT_TRUE(run(generate + "head").refused({"draft head", "head/draft"}));
+  EXPECT_TRUE(run(generate + "run/model --draft lokup").refused({"lokup", "lookup"}));
   EXPECT_TRUE(run(generate + "run/model --draft head").refused({"head/draft"}));
   EXPECT_TRUE(run(generate + "run/model --draft lookup --draft-tokens 64").refused({"--draft-tokens", "63"}));
   EXPECT_TRUE(run(generate + "run/model --draft " + fixture("records/model").native())
@@ -99,8 +101,14 @@ TEST_F(Drafts, AFileOfPromptsGivesWhatEachWouldAlone) {
   const std::string generate = "mantissa generate --model run/model --tokens 40 --prompts ";
   EXPECT_TRUE(succeed(generate + "prompts.jsonl")
                   .out.starts_with(to_text({{"text", all["results"][0]["text"]}}) + "\n"));
+  write("twice.jsonl", "{\"prompt\": \"a\"}\n{\"prompt\": \"a\"}\n{\"prompt\": \"a\", \"seed\": 5}");
+  EXPECT_NE(succeed(generate + "twice.jsonl").err.find("equal prompts"), std::string::npos);
+  const Json seeded = generated("--prompts twice.jsonl")["results"];
+  EXPECT_EQ(seeded[2]["ids"], generated("--prompt a --seed 5")["ids"]);
+  EXPECT_NE(seeded[2]["ids"], seeded[0]["ids"]);
   for (const auto& [content, words] : std::initializer_list<std::pair<std::string, Words>>{
            {"", {"no prompts"}},
+           {R"({"prompt": "a", "seed": 0.5})", {"line 1", "'seed'"}},
            {"{\"prompt\": \"a\"}\n{\"text\": \"b\"}", {"line 2", "'prompt'"}},
            {"{\"prompt\": 3}", {"line 1", "not text"}},
            {R"({"prompt": "more than the sixteen bytes"})", {"line 1", "context"}}}) {

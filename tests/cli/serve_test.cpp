@@ -70,11 +70,17 @@ TEST_F(Serve, AnswersAsGenerateDoes) {
   EXPECT_EQ(whole["choices"][0]["logprobs"]["content"][0]["top_logprobs"].size(), 3);
   request.update({{"stream", true}, {"stream_options", {{"include_usage", true}}}});
   const Json events = served.complete(request, kChat);
-  EXPECT_EQ(joined(events, "/choices/0/delta/content"), chat["text"]);
+  EXPECT_EQ(chat["text"], joined(events, "/choices/0/delta/content"));
   EXPECT_EQ(events[0]["choices"][0]["delta"]["role"], "assistant");
   EXPECT_EQ(events.back()["choices"], Json::array());
   EXPECT_EQ(events.back()["usage"]["total_tokens"], whole["usage"]["total_tokens"]);
   EXPECT_EQ(served.ask("/v1/models").json()["data"][0]["id"], fixture("records/model").native());
+  const auto instructed_by = [&](const char* role) {
+    const Json messages{{{"role", role}, {"content", "Be brief"}}, {{"role", "user"}, {"content", "a"}}};
+    return served.complete({{"messages", messages}, {"max_tokens", 1}, {"seed", 1}, {"logprobs", true}},
+                           kChat)["choices"];
+  };
+  EXPECT_EQ(instructed_by("developer"), instructed_by("system"));
   // Without a limit, a chat ends with the context.
   EXPECT_EQ(served.complete({{"messages", request["messages"]}, {"ignore_eos", true}},
                             kChat)["choices"][0]["finish_reason"],
@@ -150,12 +156,14 @@ TEST_F(Serve, BadRequestsGetAnErrorObjectAndHarmNoOther) {
            {R"({"prompt": "a", "logprobs": 21})", "logprobs"},
            {R"({"prompt": "a", "presence_penalty": 0.5})", "presence_penalty"},
            {R"({"prompt": "a", "colour": 1})", "colour"},
+           {R"({"messages": []})", "/v1/chat/completions"},
            {R"({"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 400})", "log-probabilities"},
            {"{\"prompt\": \"a\", \"" + std::string(78, 'x') + "한\": 1}", "unknown"}})
     EXPECT_TRUE(is_refusal(served.ask("/v1/completions", body), 400, {word})) << body;
   for (const auto& [body, word] : std::initializer_list<std::pair<const char*, const char*>>{
            {R"({"messages": []})", "messages"},
            {R"({"messages": [{"content": "a"}]})", "role"},
+           {R"({"messages": [{"role": "usr", "content": "a"}]})", "usr"},
            {R"({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]})", "not text"},
            {R"({"messages": [{"role": "user", "content": "a"}], "tools": [{}]})", "tools"}})
     EXPECT_TRUE(is_refusal(served.ask(kChat, body), 400, {word})) << body;
@@ -252,6 +260,7 @@ TEST_F(Serve, ManyClientsThatComeAndGoAllGetTheirOwnAnswers) {
     expected.push_back(served.complete(requests.back())["choices"]);
   }
   std::vector<std::future<void>> clients;
+  clients.reserve(16);
   for (unsigned seed = 0; seed < 16; ++seed) {
     clients.push_back(std::async(std::launch::async, [&, seed] {
       std::mt19937 random(seed);
