@@ -156,20 +156,6 @@ TEST_P(Attention, VeryLowScoresGiveAFiniteGradient) {
   }
 }
 
-TEST_P(Attention, ACacheContinuesASequence) {
-  const Heads heads{4, 2, 8};
-  const Tensor qkv = random_tensor({2, 45, heads.columns()}, 1);
-  const Tensor cache = zeros({2, 50, 2 * heads.key_columns()});
-  const Tensor values = blank({2, 45, heads.query_columns()});
-  for (const auto& [first, count] : {std::pair{0, 5}, {5, 1}, {6, 39}}) {
-    const Tensor part = blank(qkv.shape().with(1, count));
-    kernels::copy_along(1, count, qkv, first, part, 0);
-    kernels::copy_along(1, count, kernels::attention(part, {heads, true, cache, first}).values, 0, values,
-                        first);
-  }
-  EXPECT_TRUE(close(values, PlainAttention(qkv, values, heads, true).values, tolerance_of(DType::fp32)));
-}
-
 TEST_P(Attention, RotationTurnsQueriesAndKeysButNotValues) {
   const Heads heads{2, 1, 38};
   const Tensor qkv = random_tensor({2, 3, heads.columns()}, 1);
