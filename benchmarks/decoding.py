@@ -47,9 +47,7 @@ def report(figures: dict[str, list[float]]) -> None:
 
 def generate(model: Path, prompts: list[str], tokens: int, *flags: object, temperature: float = 0) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
-        # These seeds are far from those that a head's training data may have had.
-        lines = ({"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts, 10**9))
-        file.writelines(json.dumps(line) + "\n" for line in lines)
+        file.writelines(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
         file.flush()
         words = ["--model", model, "--prompts", file.name, "--tokens", tokens, "--temperature", temperature, *flags]
         command = [MANTISSA, "generate", "--json", "--ignore-end", "--device", "cpu", *map(str, words)]

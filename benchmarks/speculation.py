@@ -1,27 +1,32 @@
 """Tokens a pass and speed-up of each draft, on prompts from the last tenth of a text, one sequence at a time."""
 
 import argparse
-from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
 
-from decoding import generate, in_turns, ratio
+from decoding import generate, ratio
 
 
 def compare(args: argparse.Namespace, prompts: list[str], temperature: float) -> None:
-    results: dict[str, dict[str, Any]] = {}
-
-    def rate(draft: str) -> float:
-        flags = ["--max-running", 1, *(["--draft", draft] if draft else [])]
-        results[draft] = generate(args.model, prompts, args.tokens, *flags, temperature=temperature)
-        return float(results[draft]["tokens_per_s"])
-
-    rates = in_turns({draft: partial(rate, draft) for draft in ["", *args.drafts]}, args.rounds)
+    drafts = ["", *args.drafts]
+    seconds = {draft: [0.0] * args.rounds for draft in drafts}
+    passes = dict.fromkeys(args.drafts, 0.0)
+    # The drafts take turns on each prompt, since the machine's speed drifts. The seeds are far from those that a
+    # head's training data may have had.
+    for turn, (seed, prompt) in product(range(args.rounds), enumerate(prompts, 10**9)):
+        for draft in drafts:
+            flags = ["--seed", seed, *(["--draft", draft] if draft else [])]
+            result = generate(args.model, [prompt], args.tokens, *flags, temperature=temperature)
+            seconds[draft][turn] += (args.tokens - 1) / result["tokens_per_s"]
+            if not draft:
+                plain = result["results"][0]["ids"]
+            elif result["results"][0]["ids"] == plain:
+                passes[draft] += 1 / result["tokens_per_pass"]
+            else:
+                raise SystemExit(f"{draft} changed the text")
     for draft in args.drafts:
-        if [each["ids"] for each in results[draft]["results"]] != [each["ids"] for each in results[""]["results"]]:
-            raise SystemExit(f"{draft} changed the text")
-        passes = results[draft]["tokens_per_pass"]
-        print(f"temperature {temperature}, {draft}: {passes:.2f} tokens a pass, {ratio(rates[draft], rates[''])}")
+        tokens, speed_up = args.rounds * len(prompts) / passes[draft], ratio(seconds[""], seconds[draft])
+        print(f"temperature {temperature}, {draft}: {tokens:.2f} tokens a pass, {speed_up}")
 
 
 def main() -> None:
