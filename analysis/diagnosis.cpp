@@ -134,9 +134,8 @@ std::vector<std::string> places_of(Trainer& trainer, const Suspects& suspects) {
 // The samples in a micro-batch of a wider precision, or 0 if even one would not fit on some rank.
 int64_t samples_that_fit(Trainer& trainer, const Batch& batch) {
   const Mesh& mesh = trainer.shards().mesh;
-  const int64_t share = ceil_div(batch.samples(), mesh.part_of(kBatchPlacement).count);
-  const int64_t usual =
-      trainer.options.micro_batch > 0 ? std::min(trainer.options.micro_batch, share) : share;
+  const int64_t usual = mesh.layout.micro_batch_for(ceil_div(batch.samples(), mesh.batch_share().count),
+                                                    trainer.options.micro_batch);
   if (usual >= kWidening) return usual / kWidening;
   const MemoryUse memory = memory_use(trainer.device);
   const double more = static_cast<double>(memory.peak_bytes - memory.bytes) *

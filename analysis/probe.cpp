@@ -4,12 +4,14 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <map>
 
 #include "autograd/forward_context.h"
 #include "autograd/parameter_storage.h"
 #include "autograd/precision_plan.h"
 #include "kernels/backend.h"
 #include "kernels/reduce.h"
+#include "nn/experts.h"
 #include "train/micro_batches.h"
 #include "train/trainer.h"
 
@@ -39,6 +41,16 @@ Agreement agreement_of(const Tensor& rounded, const Tensor& exact) {
 
 void add(Agreement& total, const Agreement& more) {
   total = {total.exact + more.exact, total.rounded + more.rounded, total.difference + more.difference};
+}
+
+// The order of a token's experts does not matter.
+void count_flips(const Tensor& rounded, const Tensor& exact, RoutingProbe& layer) {
+  const int64_t active = exact.columns();
+  for (int64_t choice = 0; const int32_t expert : rounded.ints()) {
+    if (std::ranges::count(exact.ints().subspan(choice++ / active * active, active), expert) == 0)
+      ++layer.flipped;
+  }
+  layer.choices += static_cast<double>(exact.elements());
 }
 
 // A precision that keeps the rounding of one of the three GEMMs, and is FP32 everywhere else.
@@ -86,6 +98,9 @@ class Prober final : public LinearObserver {
       for (const Parameter* weight : trained_) {
         if (!layer_name(*weight).empty()) probe.layers.push_back({layer_name(*weight)});
       }
+      for (const Parameter* router : parameters_) {
+        if (router->is_router()) probe.routing.push_back({Experts::name_of(*router)});
+      }
     }
   }
 
@@ -95,12 +110,17 @@ class Prober final : public LinearObserver {
     index_ = index;
     share_ = share;
     const double exact_loss = run(exact_, 1, this);
+    const auto exact_choices = choices_;
     exact_gradients_.clear();
     for (Parameter* parameter : trained_) exact_gradients_.push_back(parameter->gradient().clone());
     for (size_t which = 0; which < probes.size(); ++which) {
       Probe& probe = probes[which];
       probe.exact_loss += share * exact_loss;
       probe.loss += share * compare(plans_[which], probe.gradient, &probe);
+      for (RoutingProbe& layer : probe.routing) {
+        if (choices_.contains(layer.name))
+          count_flips(choices_.at(layer.name), exact_choices.at(layer.name), layer);
+      }
       for (size_t gemm = 0; gemm < probe.by_gemm.size(); ++gemm) {
         PrecisionPlan plan(with_only(plans_[which].precision(), gemm), parameters_, device_);
         compare(plan, probe.by_gemm[gemm], nullptr);
@@ -154,6 +174,10 @@ class Prober final : public LinearObserver {
     ForwardContext own = pass();
     own.precision.plan = &plan;
     own.hooks.observer = observer;
+    const std::function routed = [this](const Parameter& router, const Tensor& choices) {
+      choices_[Experts::name_of(router)] = choices;
+    };
+    own.hooks.routed = &routed;
     const ContextScope scope(own);
     const Autocast autocast(plan.precision().compute);
     Tape tape;
@@ -189,6 +213,7 @@ class Prober final : public LinearObserver {
   int64_t index_ = 0;
   double share_ = 1;
   std::vector<Tensor> exact_gradients_;
+  std::map<std::string, Tensor> choices_;  // of each layer of experts, in the last run
 };
 
 void sum_over_ranks(const Communicator& ranks, std::vector<Probe>& probes) {
@@ -200,6 +225,7 @@ void sum_over_ranks(const Communicator& ranks, std::vector<Probe>& probes) {
     numbers.insert(numbers.end(), {&probe.exact_loss, &probe.loss});
     list(probe.gradient);
     std::ranges::for_each(probe.by_gemm, list);
+    for (RoutingProbe& layer : probe.routing) numbers.insert(numbers.end(), {&layer.flipped, &layer.choices});
     for (LayerProbe& layer : probe.layers) {
       numbers.push_back(&layer.loss_shift);
       list(layer.gradient);

@@ -24,6 +24,12 @@ struct LayerProbe {
   double loss_shift = 0;
 };
 
+// How many of a layer's choices of an expert for a token are not among FP32's for that token.
+struct RoutingProbe {
+  std::string name;
+  double flipped = 0, choices = 0;
+};
+
 struct Probe {
   std::string precision;
   double exact_loss = 0, loss = 0;
@@ -31,6 +37,7 @@ struct Probe {
   // Compares the whole gradient with FP32's, when only one of the three GEMMs is rounded in every layer.
   ByGemm by_gemm{};
   std::vector<LayerProbe> layers{};
+  std::vector<RoutingProbe> routing{};  // for each layer of experts, when every layer is rounded
 
   // The layers to keep in higher precision, worst first: the fewest that cause half of the summed loss shift,
   // but at most a quarter of all layers. Empty if the shift is negligible.

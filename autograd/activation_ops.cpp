@@ -3,6 +3,7 @@
 #include "autograd/ops.h"
 #include "autograd/precision_plan.h"
 #include "core/check.h"
+#include "kernels/backend.h"
 #include "kernels/elementwise.h"
 #include "kernels/quantize.h"
 #include "kernels/random.h"
@@ -20,6 +21,20 @@ Var unary(std::string_view name, Unary op, const Var& x) {
 }
 
 std::vector<Tensor> straight_through(const Tensor& gradient) { return {gradient}; }
+
+// Dropout on the rows of the residual stream that this rank holds, each with the draws that it has in the
+// whole micro-batch.
+Tensor drop_own_tokens(const Tensor& x, float rate, Noise noise, const TokenShare& share) {
+  Tensor out = kernels::empty_like(x);
+  const int64_t first = noise.first;
+  for (const TokenShare::Run& run : share.runs()) {
+    noise.first = first + (run.sequence * share.length + run.first_position) * x.columns();
+    out.matrix()
+        .slice(run.first_row, run.count)
+        .copy_from(kernels::dropout(x.matrix().slice(run.first_row, run.count), rate, noise));
+  }
+  return out;
+}
 
 }  // namespace
 
@@ -45,11 +60,16 @@ Var dropout(const Var& x, float rate) {
   require(rate >= 0 && rate < 1, "dropout: the rate must be from 0 to below 1, not {}", rate);
   if (rate == 0 || !is_training()) return x;
   ForwardContext& context = current_context();
-  const Noise noise =
-      context.random.noise_for(x.shape(), fmt::format("dropout/{}", context.random.noisy_ops++));
-  return record(
-      "dropout", kernels::dropout(x.value(), rate, noise), {x},
-      [rate, noise](const Tensor& gradient) { return std::vector{kernels::dropout(gradient, rate, noise)}; });
+  const std::string name = fmt::format("dropout/{}", context.random.noisy_ops++);
+  const TokenShare share = context.tokens;
+  const bool is_stream = share.is_split() && x.value().rows() == share.rows().count;
+  Noise noise = context.random.noise_for(x.shape(), name);
+  if (is_stream) noise.first = context.random.first_sample * share.length * x.value().columns();
+  const auto drop = [=](const Tensor& values) {
+    return is_stream ? drop_own_tokens(values, rate, noise, share) : kernels::dropout(values, rate, noise);
+  };
+  return record("dropout", drop(x.value()), {x},
+                [drop](const Tensor& gradient) { return std::vector{drop(gradient)}; });
 }
 
 Var to(const Var& x, DType dtype) {

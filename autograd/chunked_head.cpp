@@ -5,6 +5,7 @@
 #include "autograd/forward_context.h"
 #include "autograd/node.h"
 #include "autograd/ops.h"
+#include "autograd/parameter_storage.h"
 #include "autograd/precision_plan.h"
 #include "kernels/backend.h"
 #include "kernels/reduce.h"
@@ -15,8 +16,34 @@ Var capped(const Var& products, float cap) {
   return cap == 0 ? products : tanh(to(products, DType::fp32) / cap) * cap;
 }
 
+TeacherHead::TeacherHead(const Logits& logits, int64_t vocabulary)
+    : hidden_(logits.hidden.value().matrix()), vocabulary_(vocabulary), cap_(logits.cap) {
+  require(logits.head->shape()[0] == vocabulary,
+          "kl_divergence: the teacher has {} classes, and the student {}", logits.head->shape()[0],
+          vocabulary);
+  const ContextScope no_recipe({});
+  const Autocast own_dtype(hidden_.dtype());
+  layer_ = PrecisionPlan::layer_for(*logits.head);
+}
+
+Tensor TeacherHead::logits(int64_t first, int64_t count) const {
+  const ContextScope unobserved({});
+  const Tensor products = Tensor::empty({count, vocabulary_}, DType::fp32, hidden_.device());
+  layer_->forward(hidden_.slice(first, count), nullptr, products, false);
+  return capped(products, cap_).value();
+}
+
+void run_on_no_rows(QuantizedLinear& layer, const Parameter& head, const Tensor& hidden, bool with_backward) {
+  if (!ParameterStorage::of(head).pass_ranks().in_lockstep) return;
+  const Tensor row = Tensor::zeros({1, hidden.columns()}, hidden.dtype(), hidden.device());
+  const Tensor products = Tensor::empty({1, layer.padded_outputs()}, autocast_dtype(), hidden.device());
+  const kernels::ColumnwiseOperand saved = layer.forward(row, nullptr, products, with_backward);
+  if (with_backward) layer.backward(products, saved, kernels::empty_like(row));
+}
+
 ChunkedHead::ChunkedHead(const Logits& logits, const Tensor& targets, const Logits* teacher)
-    : layer_(PrecisionPlan::layer_for(*logits.head)),
+    : head_(*logits.head),
+      layer_(PrecisionPlan::layer_for(*logits.head)),
       hidden_(logits.hidden.value()),
       targets_(targets.flat()),
       totals_(Tensor::zeros({teacher != nullptr ? int64_t{kernels::kDivergenceColumns} : 2}, DType::fp32,
@@ -26,21 +53,7 @@ ChunkedHead::ChunkedHead(const Logits& logits, const Tensor& targets, const Logi
       logits_dtype_(PrecisionPlan::logits_dtype()),
       cap_(logits.cap),
       z_loss_(current_context().z_loss) {
-  if (teacher == nullptr) return;
-  require(teacher->head->shape()[0] == vocabulary_,
-          "kl_divergence: the teacher has {} classes, and the student {}", teacher->head->shape()[0],
-          vocabulary_);
-  const ContextScope no_recipe({});
-  const Autocast own_dtype(teacher->hidden.dtype());
-  teacher_ = {PrecisionPlan::layer_for(*teacher->head), teacher->hidden.value().matrix(), vocabulary_,
-              teacher->cap};
-}
-
-Tensor ChunkedHead::Teacher::logits(int64_t first, int64_t count) const {
-  const ContextScope unobserved({});
-  const Tensor products = Tensor::empty({count, vocabulary}, DType::fp32, hidden.device());
-  layer->forward(hidden.slice(first, count), nullptr, products, false);
-  return capped(products, cap).value();
+  if (teacher != nullptr) teacher_.emplace(*teacher, vocabulary_);
 }
 
 void ChunkedHead::finish() {
@@ -79,6 +92,7 @@ void ChunkedHead::run(const Tensor& upstream, const Tensor& at_hidden) {
                                     first);
     if (upstream.defined()) layer_->backward(gradient, saved, at_hidden.matrix().slice(first, count));
   }
+  if (rows == 0) run_on_no_rows(*layer_, head_, hidden_, upstream.defined());
   totals_.copy_from(kernels::sum(losses, 0));
   current_context().hooks.inspect(totals_, "the result of", {teacher_ ? "kl_divergence" : "cross_entropy"});
   finished_ = true;

@@ -10,7 +10,7 @@ namespace mantissa {
 
 Noise RandomState::noise_for(const Shape& shape, std::string_view name) const {
   Noise draws = noise(name);
-  draws.first = first_sample * (shape.elements() / samples);
+  draws.first = first_sample * (shape.elements() / samples) + (context_rank << 48);
   return draws;
 }
 

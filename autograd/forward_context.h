@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
+#include "autograd/token_share.h"
 #include "core/non_copyable.h"
 #include "core/philox.h"
 #include "core/tensor.h"
@@ -12,6 +14,7 @@ class LinearObserver;
 class Parameter;
 class PrecisionPlan;
 struct Op;
+struct StageCall;
 
 // Everything that seeds an op's random numbers. The draws do not depend on how the batch is split over ranks
 // and micro-batches.
@@ -29,7 +32,8 @@ struct RandomState {
   // The range of the global batch that this micro-batch holds.
   int64_t first_sample = 0;
   int64_t samples = 1;
-  int64_t noisy_ops = 0;  // counts the ops so far that have no name for their noise, such as dropout
+  int64_t context_rank = 0;  // ranks with other tokens of the same samples must round with other draws
+  int64_t noisy_ops = 0;     // counts the ops so far that have no name for their noise, such as dropout
 };
 
 struct PrecisionState {
@@ -51,6 +55,9 @@ struct Hooks {
   // If set, `inspect` writes here which tensor was the first to hold a NaN or an infinity. Checking every
   // tensor is slow.
   std::string* first_non_finite = nullptr;
+  // If set, each layer of experts passes it the experts that its tokens chose, as int32 [tokens, active] on
+  // the CPU. Recomputation does not call it again.
+  const std::function<void(const Parameter& router, const Tensor& choices)>* routed = nullptr;
 };
 
 // What the ops of one micro-batch's forward and backward need to know about the step around them. It is
@@ -62,6 +69,11 @@ struct ForwardContext {
   float z_loss = 0;  // as in `EngineOptions`
   bool recomputes = false;
   int64_t recomputable_stretches = 0;  // counts the calls of `recomputable` so far
+  // The scalar that backward will start from, times `EngineOptions::balance_loss`. If it is undefined,
+  // routers get no gradient from that loss.
+  Tensor balance_seed{};
+  TokenShare tokens{};         // set while a language model's layers run
+  StageCall* stage = nullptr;  // set in the forward of a pipeline's stage
 };
 
 // This thread's context. Outside any `ContextScope`, it is a default one that lasts as long as the thread.

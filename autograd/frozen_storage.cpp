@@ -15,9 +15,10 @@ void FrozenStorage::move_in(Parameter& parameter, const std::shared_ptr<FrozenSt
                             uint64_t seed) {
   storage->shape_ = parameter.shape();
   const bool whole = storage->local_shape_ == parameter.shape();
-  const auto earlier = parameter.has_value() && !parameter.storage_->split_over()
-                           ? parameter.storage_->packed()
-                           : std::nullopt;
+  const auto earlier =
+      parameter.has_value() && !parameter.storage_->split_over() && !parameter.storage_->is_absent_somewhere()
+          ? parameter.storage_->packed()
+          : std::nullopt;
   if (earlier || parameter.packed_source_) {
     require(
         whole,

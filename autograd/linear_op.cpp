@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "autograd/forward_context.h"
+#include "autograd/ops.h"
+#include "autograd/parameter_storage.h"
 #include "autograd/precision_plan.h"
 #include "kernels/backend.h"
 #include "kernels/reduce.h"
@@ -32,6 +34,7 @@ Incoming gradient_at(LinearResult& result, const Tensor& arrived) {
 struct LinearBackward {
   std::vector<Tensor> operator()(std::span<const Tensor> arrived) const {
     LinearResult& own = *running_node().results[0]->linear;
+    const kernels::ColumnwiseOperand saved = fetch_input ? own.layer->saved_for(fetch_input()) : kept;
     const Tensor at_operand = own.wants_input_gradient ? Tensor::empty(shape, dtype, device) : Tensor();
     if (!input.x.defined() || !at_operand.defined()) {
       own.layer->backward(gradient_at(own, arrived[0]), saved, at_operand);
@@ -48,7 +51,8 @@ struct LinearBackward {
     return {Tensor()};
   }
 
-  kernels::ColumnwiseOperand saved;
+  kernels::ColumnwiseOperand kept;
+  std::function<Tensor()> fetch_input;  // if set, nothing is `kept`
   kernels::Activated input;  // the activation's input, kept for its derivative; undefined if there is none
   bool in_epilogue;
   Shape shape;  // of the operand
@@ -56,9 +60,21 @@ struct LinearBackward {
   Device device;
 };
 
-// The linear op. If `gelu` is not null, the GEMM's epilogue also writes the GELU of the result there.
-Var multiply(const LinearInput& x, const LinearLayer& parameters, Tensor* gelu) {
-  const auto& [weight, bias] = parameters;
+Var values_of(const LinearInput& x) { return x.activation.is_none() ? x.var : activate(x.var, x.activation); }
+
+// This rank's product. If `gelu` is not null, the GEMM's epilogue also writes the GELU of the result there.
+// With `fetch_input`, backward gets the input from that function, and so forward saves none.
+Var multiply_here(const LinearInput& x, const LinearLayer& parameters, Tensor* gelu,
+                  std::function<Tensor()> fetch_input = {}) {
+  Parameter& weight = parameters.weight;
+  const ParameterStorage& storage = ParameterStorage::of(weight);
+  // Only the first of a split layer's ranks adds its bias. If the ranks later sum their gradients of it, only
+  // that one may have any.
+  const bool skips_bias = storage.split_over() != nullptr && weight.split()->along == Split::Along::inputs &&
+                          storage.split_over()->rank() > 0 &&
+                          (weight.is_in_expert() || storage.pass_ranks().sequence != nullptr);
+  Parameter* bias = skips_bias ? nullptr : parameters.bias;
+  const Op op{"linear", &weight, parameters.bias};
   const kernels::Activated input{x.var.value(), x.activation};
   const Shape shape = input.shape();
   const Shape& matrix = weight.local_shape();
@@ -68,25 +84,51 @@ Var multiply(const LinearInput& x, const LinearLayer& parameters, Tensor* gelu) 
   const std::shared_ptr<QuantizedLinear> layer = PrecisionPlan::layer_for(weight);
   const Tensor out = Tensor::empty(shape.with(-1, matrix[0]), autocast_dtype(), input.x.device());
   if (gelu != nullptr) *gelu = kernels::empty_like(out);
+  if (out.rows() == 0 && storage.pass_ranks().in_lockstep) {
+    // The other ranks need this one in the weight's collectives. A row of zeros adds nothing to any gradient.
+    const Var rows = concatenate(
+        {reshape(values_of(x), {0, matrix[1]}), Tensor::zeros({1, matrix[1]}, x.var.dtype(), out.device())},
+        0);
+    return reshape(slice(multiply_here(rows, parameters, nullptr), 0, 0, 0), out.shape());
+  }
   // An expert that no token chose has no rows. Its parameters still count as used, with a gradient of zero.
   if (out.rows() == 0) {
     const auto no_gradient = [](std::span<const Tensor> /*arrived*/) { return std::vector{Tensor()}; };
-    return record_many({"linear", &weight, bias}, {out}, {x.var}, no_gradient)[0];
+    return record_many(op, {out}, {x.var}, no_gradient)[0];
   }
   const bool wanted = x.var.needs_gradient();
-  LinearBackward backward{
-      layer->forward(x.operand, bias, out, saves_for_backward(), gelu != nullptr ? *gelu : Tensor()),
-      x.activation.is_none() ? kernels::Activated() : input,
-      x.in_epilogue,
-      shape,
-      wanted ? GradientSlot::of(x.var)->dtype : out.dtype(),
-      out.device()};
+  if (weight.is_frozen()) fetch_input = {};
+  LinearBackward backward{layer->forward(x.operand, bias, out, saves_for_backward() && !fetch_input,
+                                         gelu != nullptr ? *gelu : Tensor()),
+                          fetch_input,
+                          x.activation.is_none() ? kernels::Activated() : input,
+                          x.in_epilogue,
+                          shape,
+                          wanted ? GradientSlot::of(x.var)->dtype : out.dtype(),
+                          out.device()};
   current_context().hooks.show_activation(weight, out);
-  Var result = record_many({"linear", &weight, bias}, {out}, {x.var}, std::move(backward))[0];
+  Var result = record_many(op, {out}, {x.var}, std::move(backward))[0];
   if (const auto& slot = GradientSlot::of(result))
     slot->linear =
         std::make_shared<LinearResult>(LinearResult{layer, bias, out.shape(), wanted, has_epilogues()});
   return result;
+}
+
+// The linear op. Under sequence parallelism, a layer that is split along its outputs gathers its input's
+// tokens, and one that is split along its inputs scatters those of its result.
+Var multiply(const LinearInput& x, const LinearLayer& layer, Tensor* gelu) {
+  const TokenShare share = current_context().tokens;
+  if (share.sequence == nullptr || ParameterStorage::of(layer.weight).split_over() == nullptr)
+    return multiply_here(x, layer, gelu);
+  if (layer.weight.split()->along == Split::Along::inputs) {
+    require(gelu == nullptr, "{} is split along its inputs, so no activation can be fused with it",
+            layer.weight.name());
+    return scatter_tokens(multiply_here(x, layer, nullptr), share);
+  }
+  const Var own = values_of(x);
+  // Gathering again in backward keeps only this rank's tokens until then.
+  return multiply_here(gather_tokens(own, share), layer, gelu,
+                       [share, rows = own.value()] { return share.gathered(rows); });
 }
 
 }  // namespace

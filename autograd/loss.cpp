@@ -5,6 +5,8 @@
 #include "autograd/layer_ops.h"
 #include "autograd/node.h"
 #include "autograd/ops.h"
+#include "autograd/parameter_storage.h"
+#include "autograd/vocabulary_parallel.h"
 #include "kernels/backend.h"
 #include "kernels/reduce.h"
 #include "kernels/softmax.h"
@@ -25,16 +27,28 @@ void check_targets(const Shape& inputs, const Tensor& targets) {
           targets.dtype());
 }
 
-void check_logits(const Logits& logits, const Tensor& targets) {
-  check_targets(logits.hidden.shape(), targets);
+void require_head(const Logits& logits) {
   require(logits.head != nullptr && logits.head->shape().rank() == 2, "the logits have no head");
+}
+
+void require_whole_head(const Logits& logits) {
   require(logits.head->local_shape() == logits.head->shape(), "the head {} cannot be split over the ranks",
           logits.head->name());
 }
 
-Loss chunked_loss(const Logits& logits, const Tensor& targets, const Logits* teacher) {
-  check_logits(logits, targets);
-  const auto head = std::make_shared<ChunkedHead>(logits, targets, teacher);
+Loss chunked_loss(const Logits& logits, Tensor targets, std::optional<Logits> teacher) {
+  require_head(logits);
+  if (const TokenShare share = TokenShare::for_model_of(*logits.head, targets.shape()); share.is_split()) {
+    const Tensor own = share.own(targets);
+    check_targets(logits.hidden.shape(), own);
+    if (ParameterStorage::of(*logits.head).split_over() != nullptr && share.sequence != nullptr)
+      return loss_by_vocabulary(share, logits, targets, teacher ? &*teacher : nullptr);
+    targets = own;
+    if (teacher) teacher->hidden = share.own(teacher->hidden.value());
+  }
+  check_targets(logits.hidden.shape(), targets);
+  require_whole_head(logits);
+  const auto head = std::make_shared<ChunkedHead>(logits, targets, teacher ? &*teacher : nullptr);
   const auto backward = [head](std::span<const Tensor> arrived) {
     return std::vector{head->backward(arrived[0])};
   };
@@ -75,6 +89,9 @@ Loss operator+(const Loss& loss, const Var& penalty) {
 
 Logits::operator Var() const {
   require(head != nullptr, "the logits have no head");
+  require(!TokenShare::for_model_of(*head, {1, 1}).is_split(),
+          "under `context_parallel` or `sequence_parallel` no rank has all the logits; give them to "
+          "cross_entropy or kl_divergence");
   return capped(linear(hidden, *head), cap);
 }
 
@@ -92,13 +109,13 @@ Loss cross_entropy(const Var& logits, const Tensor& targets) {
   return {record("cross_entropy", entry(totals, 0), {logits}, backward), entry(totals, 1)};
 }
 
-Loss cross_entropy(const Logits& logits, const Tensor& targets) {
-  return chunked_loss(logits, targets, nullptr);
-}
+Loss cross_entropy(const Logits& logits, const Tensor& targets) { return chunked_loss(logits, targets, {}); }
 
 Loss kl_divergence(const Logits& student, const Logits& teacher, const Tensor& targets) {
-  check_logits(teacher, targets);
-  return chunked_loss(student, targets, &teacher);
+  check_targets(teacher.hidden.shape(), targets);
+  require_head(teacher);
+  require_whole_head(teacher);
+  return chunked_loss(student, targets, teacher);
 }
 
 Loss mse(const Var& predictions, const Var& targets) {

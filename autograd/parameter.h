@@ -40,8 +40,16 @@ struct Split {
   // The sizes of fused parts, such as queries, keys and values, each of which is split separately. By default
   // the whole axis is one section.
   std::vector<int64_t> sections{};
+  // The outputs are a vocabulary, which only `sequence_parallel` splits.
+  bool of_vocabulary = false;
 
   int axis() const { return along == Along::outputs ? 0 : 1; }
+};
+
+// A parameter's place in a mixture of experts: in expert `index` of `count`, or else in their router.
+struct ExpertRole {
+  int64_t count;
+  std::optional<int64_t> index{};
 };
 
 // A node in a model's tree of names, which lists every parameter below it. Derive from `Module`, not from
@@ -110,6 +118,9 @@ class Parameter : NonCopyable {
   // the linear layers. Call this before making the `Engine`.
   void mark_as_head() { head_ = true; }
   bool is_head() const { return head_; }
+  const std::optional<ExpertRole>& expert_role() const { return expert_role_; }
+  bool is_in_expert() const { return expert_role_ && expert_role_->index; }
+  bool is_router() const { return expert_role_ && !expert_role_->index; }
 
   // The FP32 gradient accumulated so far, undefined if the parameter is frozen. Inside an `Engine` it is
   // multiplied by the loss scale.
@@ -129,6 +140,7 @@ class Parameter : NonCopyable {
   std::optional<Split> split_;
   bool frozen_ = false;
   bool head_ = false;
+  std::optional<ExpertRole> expert_role_;
   std::optional<QuantSpec> packed_format_;
   std::function<PackedWeight()> packed_source_;  // if set, used instead of the initializer
   std::shared_ptr<const FixedGrid> grid_;

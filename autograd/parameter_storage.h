@@ -15,6 +15,13 @@ struct GradientTarget {
   bool adds = true;
 };
 
+// How the ranks share the pass that is running. A group is null if it is this rank alone.
+struct PassRanks {
+  const Communicator* context = nullptr;
+  const Communicator* sequence = nullptr;  // the tensor-parallel ranks, if they also split the tokens
+  bool in_lockstep = false;                // as `Layout::runs_in_lockstep` says
+};
+
 // Holds a parameter's values and gradient, either in tensors of its own or sharded over an engine's ranks.
 // Ops fetch them just before use and keep no reference, so a model needs no changes to be sharded.
 class ParameterStorage {
@@ -44,6 +51,10 @@ class ParameterStorage {
   static const std::shared_ptr<const FixedGrid>& grid(const Parameter& parameter) { return parameter.grid_; }
   static void set_grid(Parameter& parameter, std::shared_ptr<const FixedGrid> grid) {
     parameter.grid_ = std::move(grid);
+  }
+
+  static void set_expert_role(Parameter& parameter, const std::optional<ExpertRole>& role) {
+    parameter.expert_role_ = role;
   }
 
   // These two return flat tensors: this rank's part of the parameter, followed by any zero padding.
@@ -76,6 +87,16 @@ class ParameterStorage {
   virtual Tensor own_part(const Tensor& whole) const { return whole; }
   // The tensor-parallel group that the parameter is split over, or null if it is not split.
   virtual const Communicator* split_over() const { return nullptr; }
+  // Whether this rank has any of the parameter, and whether some ranks have none.
+  virtual bool is_here() const { return true; }
+  virtual bool is_absent_somewhere() const { return false; }
+  // The ranks that share the model's experts, or null.
+  virtual const Communicator* expert_ranks() const { return nullptr; }
+  // Outside an engine's passes, the ranks share nothing.
+  virtual PassRanks pass_ranks() const { return {}; }
+
+  // For a table that is split by vocabulary: each id's row on this rank, or −1. It is made on first use.
+  Tensor rows_of_ids;
 };
 
 // Whether this rank lacks a part of any of these parameters, because they are sharded or split.

@@ -34,6 +34,14 @@ std::string block_of(const std::string& layer) {
   return {};
 }
 
+// The same layer in the first expert, or else the layer itself. All experts' layers have the same depth.
+std::string in_first_expert(const Parameter& weight) {
+  std::string layer = layer_name(weight);
+  if (!weight.is_in_expert()) return layer;
+  const size_t end = layer.rfind('.'), first = layer.rfind('.', end - 1) + 1;
+  return layer.replace(first, end - first, "0");
+}
+
 // How many of the last `layers` take the fallback.
 int64_t tail_of(const std::vector<const Parameter*>& layers, const Precision& precision) {
   if (precision.fallback_blocks == 0)
@@ -109,12 +117,17 @@ PrecisionPlan::PrecisionPlan(Precision precision, const std::vector<Parameter*>&
   require_matches("`exclude`", precision_.exclude);
   for (const RecipeOverride& change : precision_.overrides) require_matches("the override of", change.layers);
 
-  int64_t before_tail = std::ssize(linear_weights_) - tail_of(linear_weights_, precision_);
+  std::vector<const Parameter*> by_depth;
+  std::ranges::copy_if(linear_weights_, std::back_inserter(by_depth), [](const Parameter* weight) {
+    return in_first_expert(*weight) == layer_name(*weight);
+  });
+  std::set<std::string> tail;
+  for (const Parameter* weight : std::span(by_depth).last(tail_of(by_depth, precision_)))
+    tail.insert(layer_name(*weight));
   std::vector<ScaleTable::Entry> delayed;
   for (Parameter* weight : parameters) {
     if (weight->shape().rank() != 2) continue;
-    if (!layer_name(*weight).empty()) --before_tail;
-    for (Phase& phase : phases_[weight] = phases_of(*weight, before_tail < 0 && weight != head_)) {
+    for (Phase& phase : phases_[weight] = phases_of(*weight, tail.contains(in_first_expert(*weight)))) {
       changes_.insert(phase.from_step);
       const size_t earlier = delayed.size();
       phase.layer =

@@ -96,7 +96,7 @@ kernels::ColumnwiseOperand QuantizedLinear::forward(const Incoming& x, const Par
     gelu.defined() ? kernels::gemm(operand_of(input.rowwise), operand_of(weight), gelu, options, {out})
                    : kernels::gemm(operand_of(input.rowwise), operand_of(weight), out, options);
   }
-  if (others != nullptr) others->all_reduce_sum(out);
+  if (others != nullptr && !leaves_sums()) others->all_reduce_sum(out);
   return std::move(input.columnwise);
 }
 
@@ -115,7 +115,7 @@ void QuantizedLinear::backward(const Incoming& gradient, const kernels::Columnwi
                                        .fast_accumulation = fast_accumulation_[1]};
     slope != nullptr ? kernels::gemm(rowwise, operand_of(weight.matrix), input_gradient, options, *slope)
                      : kernels::gemm(rowwise, operand_of(weight.matrix), input_gradient, options);
-    if (const Communicator* others = ranks_along(Split::Along::outputs))
+    if (const Communicator* others = ranks_along(Split::Along::outputs); others != nullptr && !leaves_sums())
       beside_the_last_gemm = others->all_reduce_sum(input_gradient);
   }
   if (weight_.is_frozen()) return;
@@ -134,13 +134,18 @@ void QuantizedLinear::backward(const Incoming& gradient, const kernels::Columnwi
       : kernels::gemm(columnwise.matrix, input, sum, options);
 }
 
+kernels::ColumnwiseOperand QuantizedLinear::saved_for(const Tensor& x) const {
+  return quantize(x, input_, {.first = false, .second = true}).columnwise;
+}
+
 bool QuantizedLinear::sums_columns(DType dtype) const {
   return !weight_.is_frozen() && gradient_.second.rotation.size == 1 &&
          gradient_.second.spec == OperandSpec{{.element = element_of(dtype)}};
 }
 
 std::optional<kernels::OperandRequest> QuantizedLinear::input_request(const Shape& shape, bool saves) const {
-  if (weight_.is_packed() || rounds_rows_apart(shape)) return {};
+  const bool is_gathered_first = ranks_along(Split::Along::outputs) != nullptr && leaves_sums();
+  if (weight_.is_packed() || is_gathered_first || rounds_rows_apart(shape)) return {};
   return request(shape, input_, {.first = true, .second = saves && !weight_.is_frozen()});
 }
 
@@ -184,6 +189,11 @@ std::optional<kernels::QuantizeRequest> QuantizedLinear::request_for_slices() co
 const Communicator* QuantizedLinear::ranks_along(Split::Along side) const {
   return weight_.split() && weight_.split()->along == side ? ParameterStorage::of(weight_).split_over()
                                                            : nullptr;
+}
+
+// Sequence parallelism scatters the sums, and a layer of experts sums once for all of them.
+bool QuantizedLinear::leaves_sums() const {
+  return weight_.is_in_expert() || ParameterStorage::of(weight_).pass_ranks().sequence != nullptr;
 }
 
 kernels::QuantizeRequest QuantizedLinear::request_for(const Operand& operand, const Shape& shape,

@@ -65,6 +65,8 @@ class QuantizedLinear {
   void backward(const Incoming& gradient, const kernels::ColumnwiseOperand& saved_input,
                 const Tensor& input_gradient, const Tensor& weight_gradient = {},
                 const kernels::GeluEpilogue* slope = nullptr);
+  // What `forward` returns for `x` if it saves.
+  kernels::ColumnwiseOperand saved_for(const Tensor& x) const;
   // How `forward` would quantise its input, and `backward` its output gradient, so that an earlier kernel can
   // do it for them. Empty if the layer needs the unquantised values.
   std::optional<kernels::OperandRequest> input_request(const Shape& shape, bool saves) const;
@@ -137,6 +139,8 @@ class QuantizedLinear {
   // The tensor-parallel group if the weight is split along `side`, and otherwise null. A GEMM that sums over
   // that side gives partial results, which the group must all-reduce.
   const Communicator* ranks_along(Split::Along side) const;
+  // Whether the caller sums those partial results instead.
+  bool leaves_sums() const;
 
   Parameter& weight_;
   DType compute_;

@@ -38,6 +38,13 @@ std::string flags_of(const Workload& work) {
   std::string flags = fmt::format("--shard {}", name_of(layout.shard));
   if (layout.shard_group > 0) flags += fmt::format(" --shard-group {}", layout.shard_group);
   if (layout.tensor_parallel > 1) flags += fmt::format(" --tensor-parallel {}", layout.tensor_parallel);
+  if (layout.sequence_parallel) flags += " --sequence-parallel";
+  for (const auto& [name, size] : {std::pair("pipeline-parallel", layout.pipeline_parallel),
+                                   {"virtual-stages", layout.virtual_stages},
+                                   {"context-parallel", layout.context_parallel},
+                                   {"expert-parallel", layout.expert_parallel}}) {
+    if (size > 1) flags += fmt::format(" --{} {}", name, size);
+  }
   if (layout.recompute) flags += " --recompute";
   if (work.micro_batch > 0) flags += fmt::format(" --micro-batch {}", work.micro_batch);
   return flags;
@@ -45,14 +52,18 @@ std::string flags_of(const Workload& work) {
 
 Json on_gpu(const Workload& work, const GpuSheet& gpu) {
   const StepTime time = step_time(work, gpu);
-  return {
-      {"flags", flags_of(work)},
-      {"fits", fits(work, gpu)},
-      {"peak_bytes_per_rank", whole(training_memory(work, Device::cuda, 1, gpu.capability).total())},
-      {"step_ms", time.total() * 1000},
-      {"compute_ms", time.compute * 1000},
-      {"wire_ms", time.wire * 1000},
-      {"tokens_per_s", static_cast<double>(work.batch) * static_cast<double>(work.context) / time.total()}};
+  const double tokens = static_cast<double>(work.batch) * static_cast<double>(work.context),
+               expected = step_time(work, gpu.sustained()).total();
+  return {{"flags", flags_of(work)},
+          {"fits", fits(work, gpu)},
+          {"peak_bytes_per_rank", whole(training_memory(work, Device::cuda, 1, gpu.capability).total())},
+          {"step_ms", time.total() * 1000},
+          {"compute_ms", time.compute * 1000},
+          {"wire_ms", time.wire * 1000},
+          {"bubble_ms", time.bubble * 1000},
+          {"tokens_per_s", tokens / time.total()},
+          {"expected_step_ms", expected * 1000},
+          {"expected_tokens_per_s", tokens / expected}};
 }
 
 Json serving_table(const Workload& work, const GpuSheet& gpu) {
@@ -120,7 +131,7 @@ Json estimate(const Workload& work, Device device, int threads, const GpuSheet& 
           {"wire",
            {{"weights", whole(traffic.weights)},
             {"gradients", whole(traffic.gradients + traffic.gradient_copies)},
-            {"activations", whole(traffic.activations)}}},
+            {"activations", whole(traffic.all_activations())}}},
           {"gpu", gpu.name},
           {"roofline", on_gpu(work, gpu)},
           {"cheapest", cheapest ? on_gpu(*cheapest, gpu) : Json()},
@@ -134,21 +145,21 @@ void print_sizes(const Json& sizes, std::initializer_list<const char*> kinds, co
 }
 
 void print_time(const char* heading, const Json& row) {
-  fmt::print(
-      "  {:<12} {}\n  {:<12} {:.2f} ms a step (compute {:.2f}, wire {:.2f}), {} tokens/s, {} per rank{}\n",
-      heading, row["flags"].get<std::string>(), "", row["step_ms"].get<double>(),
-      row["compute_ms"].get<double>(), row["wire_ms"].get<double>(),
-      with_commas(std::llround(row["tokens_per_s"].get<double>())),
-      describe_bytes(row["peak_bytes_per_rank"]), row["fits"] ? "" : ": does not fit");
+  const auto number = [&](const char* key) { return row[key].get<double>(); };
+  fmt::print("  {:<12} {}\n", heading, row["flags"].get<std::string>());
+  fmt::print("  {:<12} {:.2f} ms a step (compute {:.2f}, wire {:.2f}{}), {} tokens/s, {} per rank{}\n", "",
+             number("step_ms"), number("compute_ms"), number("wire_ms"),
+             number("bubble_ms") > 0 ? fmt::format(", bubble {:.2f}", number("bubble_ms")) : "",
+             with_commas(std::llround(number("tokens_per_s"))), describe_bytes(row["peak_bytes_per_rank"]),
+             row["fits"] ? "" : ": does not fit");
+  fmt::print("  {:<12} expect {:.2f} ms and {} tokens/s at sustained rates\n", "", number("expected_step_ms"),
+             with_commas(std::llround(number("expected_tokens_per_s"))));
 }
 
 void print(const Json& plan, const Workload& work, const GpuSheet& gpu) {
-  fmt::print(
-      "All figures are estimates.\n\nmodel      {}, {}, width {}, context {}; {} parameters in {}\nlayout    "
-      " {}: {}\n",
-      name_of(work.model.arch), counted(work.model.layers, "layer"), work.model.width, work.context,
-      with_commas(std::llround(std::min(work.model.parameter_count(), 0x1p62))), work.precision.name,
-      counted(work.ranks, "rank"), describe(work.layout, work.ranks));
+  fmt::print("All figures are estimates.\n\nmodel      {} in {}\nlayout     {}: {}\n",
+             describe_shape(work.model, work.context), work.precision.name, counted(work.ranks, "rank"),
+             describe(work.layout, work.ranks));
   fmt::print("\nMemory per rank at its peak, on {}\n", plan["device"].get<std::string>());
   print_sizes(plan["memory"], {"weights", "masters", "moments", "gradients", "activations", "workspace"},
               plan["peak_bytes_per_rank"]);
@@ -201,12 +212,17 @@ void plan(const Arguments& arguments, const World& world) {
     if (!world.is_first()) return;
     Json figures = estimate(work, device, threads, gpu);
     // Ranks that hold the same values each save a share of them.
-    const Memory memory = training_memory(work, device, threads, gpu.capability);
-    // Checkpoints hold FP32 values, whatever the form of the state.
-    const double held = work.frozen ? 3 * memory.masters
-                                    : sizeof(float) * work.elements() / work.slices() +
-                                          work.state_bytes(OptimizerState::fp32);
-    const double saved = held * work.slices() / static_cast<double>(work.layout.batch_shares(ranks));
+    double saved = 0;
+    for (const Workload& own : work.on_critical_ranks()) {
+      // Checkpoints hold FP32 values, whatever the form of the state.
+      const double held =
+          own.frozen ? 3 * training_memory(own, device, threads, gpu.capability).masters
+                     : sizeof(float) * own.elements() / own.slices() + own.state_bytes(OptimizerState::fp32);
+      const double in_experts = own.layers() * own.expert_elements() / own.elements();
+      const double writers = static_cast<double>(own.layout.gradient_ranks(ranks)) /
+                             (1 + in_experts * static_cast<double>(own.layout.expert_parallel - 1));
+      saved = std::max(saved, held * own.slices() / writers);
+    }
     figures["save_buffer_bytes_per_rank"] =
         whole(config.blocking_saves() || config.save_every() == 0 ? 0 : saved);
     arguments.json ? fmt::print("{}\n", to_text(figures)) : print(figures, work, gpu);
@@ -221,10 +237,10 @@ Command plan_command() {
   flags.push_back(
       flag("--config", "FILE", "settings in Protobuf text; flags override them", arguments->config_file));
   flags.push_back(flag("--ranks", "N", "ranks to plan for (default: those of this job)", arguments->ranks));
-  flags.push_back(
-      flag("--gpu", "NAME",
-           "a100, l40s, h100, h200 or b200 (default: h100 for times, and this machine for memory)",
-           arguments->gpu));
+  flags.push_back(flag(
+      "--gpu", "NAME",
+      "a100, l40s, h100, h100-hbm2e, h200 or b200 (default: h100 for times, and this machine for memory)",
+      arguments->gpu));
   flags.push_back(flag("--json", "print the estimates as JSON", arguments->json));
   for (const char* name : {"--resume", "--allow-changes"})
     flags.push_back(flag(name, "accepted, as train has it", arguments->unneeded));

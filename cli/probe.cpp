@@ -53,6 +53,15 @@ Json to_json(const analysis::ByGemm& agreements) {
   return json;
 }
 
+double flipped_share(const Probe& probe) {
+  double flipped = 0, choices = 0;
+  for (const analysis::RoutingProbe& layer : probe.routing) {
+    flipped += layer.flipped;
+    choices += layer.choices;
+  }
+  return flipped / choices;
+}
+
 Json to_json(const std::vector<Probe>& probes) {
   Json results = Json::array();
   for (const Probe& probe : probes) {
@@ -65,6 +74,10 @@ Json to_json(const std::vector<Probe>& probes) {
              {"gradient_cosine_by_gemm", to_json(probe.by_gemm)},
              {"keep", Json::array()}});
     for (const LayerProbe* layer : probe.layers_to_keep()) result["keep"].push_back(layer->name);
+    if (!probe.routing.empty()) result["routing_flips"] = flipped_share(probe);
+    for (const auto& [name, flipped, choices] : probe.routing)
+      result["routing"].push_back(
+          {{"layer", name}, {"flipped", std::llround(flipped)}, {"choices", std::llround(choices)}});
     for (const LayerProbe& layer : probe.layers) {
       result["layers"].push_back({{"layer", layer.name},
                                   {"loss_shift_percent", percent_of_loss(layer.loss_shift, probe)},
@@ -93,6 +106,8 @@ void print_layers(const Probe& probe) {
         row_of(layer.name, percent_of_loss(layer.loss_shift, probe), layer.gradient, layer.products));
   fmt::print("\n{}\n", probe.precision);
   print_table(table);
+  for (const auto& [name, flipped, choices] : probe.routing)
+    fmt::print("{} flips {:.2f}% of its routing choices\n", name, 100 * flipped / choices);
   std::string names;
   double carried = 0;
   for (const LayerProbe* layer : probe.layers_to_keep()) {
@@ -110,10 +125,12 @@ void print(const std::vector<Probe>& probes) {
       "that of each of its products from exact operands.\n");
   std::ranges::for_each(probes, print_layers);
   Table table = table_of("precision");
+  if (!probes[0].routing.empty()) table[0].emplace_back("routing flips");
   table[0].emplace_back("rank");
   for (const Probe& probe : probes) {
     table.push_back(row_of(probe.precision, percent_of_loss(probe.loss - probe.exact_loss, probe),
                            probe.gradient, probe.by_gemm));
+    if (!probe.routing.empty()) table.back().push_back(fmt::format("{:.2f}%", 100 * flipped_share(probe)));
     table.back().push_back(std::to_string(rank_of(probe, probes)));
   }
   fmt::print(

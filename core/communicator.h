@@ -23,6 +23,12 @@ class Pending {
   std::shared_ptr<void> work_;
 };
 
+// One end of a message between two ranks.
+struct Transfer {
+  int peer;
+  Tensor tensor;
+};
+
 // A group of ranks and its collectives. Every rank must make the same calls in the same order, from one
 // thread. Sums are bitwise identical on every rank and in every run.
 class Communicator {
@@ -49,12 +55,26 @@ class Communicator {
     return tensor.slice(tensor.elements() / size() * rank(), tensor.elements() / size());
   }
 
+  // Posts all these sends and receives at once, so that none waits for another. Only the peers need call it.
+  // Messages between two ranks match in their order, and a send may last until its receive is posted.
+  void exchange(std::vector<Transfer> sends, std::vector<Transfer> receives) const;
+  // Fills the tensor with that of rank `root`.
+  void broadcast(const Tensor& tensor, int root) const;
+
+  // The same ranks, for tensors on the CPU.
+  virtual const Communicator& hosts() const { return *this; }
+  // Returns every rank's `text` in rank order on rank 0, and nothing on the others.
+  std::vector<std::string> host_gather(const std::string& text) const;
   // These two run between the hosts, so they never wait for a GPU. They return the largest `number` of any
   // rank, and every rank's `text` in rank order.
   virtual int64_t host_max(int64_t number) const = 0;
   virtual std::vector<std::string> host_all_gather(const std::string& text) const = 0;
   // Returns once every rank's host has called it.
   void barrier() const { host_max(0); }
+
+ private:
+  // `exchange`, once the empty messages and this rank's to itself are gone.
+  virtual void post(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) const = 0;
 };
 
 // Returns a group that holds only this rank, so its collectives do nothing.

@@ -63,9 +63,9 @@ std::pair<const TrainingSamples::Stream&, int64_t> TrainingSamples::place_of(int
   }
 }
 
-Batch TrainingSamples::from_sample(int64_t sample) const {
-  Batch batch = blank_batch(options_.batch, options_.context, has_packed_);
-  for (int64_t row = 0; row < options_.batch; ++row) {
+Batch TrainingSamples::from_sample(int64_t sample, int64_t count) const {
+  Batch batch = blank_batch(count, options_.context, has_packed_);
+  for (int64_t row = 0; row < count; ++row) {
     const auto [stream, own] = place_of(sample + row);
     const Batch into = batch.slice(row, 1);
     if (const auto* packing = std::get_if<Packing>(&stream.rows)) {

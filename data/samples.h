@@ -16,7 +16,8 @@ class TrainingSamples {
  public:
   TrainingSamples(const Dataset& data, const WindowOptions& options);
 
-  Batch from_sample(int64_t sample) const;
+  Batch from_sample(int64_t sample) const { return from_sample(sample, options_.batch); }
+  Batch from_sample(int64_t sample, int64_t count) const;
   // How many samples all sources hold together.
   int64_t per_epoch() const;
 

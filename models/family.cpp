@@ -25,6 +25,7 @@ std::vector<int64_t> NamedParameter::rows_of_parts(size_t count) const {
 
 std::vector<NamedParameter> named_parameters(const LanguageModel& model) {
   constexpr std::string_view kBlocks = "blocks.";
+  static const ModuleNames kRouter{"experts.router"};
   const std::vector<ModuleNames>& modules = family_of(model.config().arch).modules;
   std::vector<NamedParameter> named;
   for (Parameter* parameter : model.parameters()) {
@@ -33,6 +34,9 @@ std::vector<NamedParameter> named_parameters(const LanguageModel& model) {
     int64_t block = -1;
     if (path.starts_with(kBlocks))
       path = {std::from_chars(path.begin() + kBlocks.size(), path.end(), block).ptr + 1, path.end()};
+    if (parameter->is_router()) named.push_back({parameter, &kRouter, block, false});
+    // An expert's layers have the rows of the MLP's.
+    if (parameter->is_in_expert()) path.remove_prefix(path.find('.', path.find('.') + 1) + 1);
     const auto row = std::ranges::find(modules, path.substr(0, path.rfind('.')), &ModuleNames::own);
     if (row != modules.end()) named.push_back({parameter, &*row, block, path.ends_with(".bias")});
   }

@@ -10,6 +10,7 @@
 #include "models/transformer_config.h"
 #include "nn/kv_cache.h"
 #include "nn/layers.h"
+#include "nn/pipelined.h"
 
 namespace mantissa {
 
@@ -52,7 +53,7 @@ class DecoderLayer : public Module {
 };
 
 // A decoder-only language model.
-class LanguageModel : public Module {
+class LanguageModel : public Module, public Pipelined {
  public:
   using Module::Module;
 
@@ -77,6 +78,8 @@ class LanguageModel : public Module {
   // may reach, by which longrope chooses its factors.
   virtual Embedded embed(const Tensor& tokens, int64_t first_position = 0, const Tensor& positions = {},
                          int64_t capacity = 0) = 0;
+  // Only the `turns` of that, for a pipeline's later stages.
+  virtual Tensor turns(const Tensor& tokens, const Tensor& positions) = 0;
   virtual std::vector<DecoderLayer*> layers() = 0;
   virtual Logits logits(const Residual& x) = 0;
 
@@ -86,6 +89,11 @@ class LanguageModel : public Module {
   virtual std::vector<Module*> outputs() = 0;
   // Null if the head is tied to the token embedding.
   virtual Linear* own_head() = 0;
+
+  // Each block, the first with the embeddings, and then the outputs. A layer costs as much as the parameters
+  // that multiply a token.
+  std::vector<Layer> pipeline_layers() override;
+  static std::vector<double> layer_costs(const TransformerConfig& config);
 
  private:
   Logits forward(const Tensor& tokens, const Sequences& sequences, KvCache* cache);

@@ -61,6 +61,10 @@ ModelFolder::ModelFolder(const std::filesystem::path& path) : path_(path) {
   require(config_.layers <= std::ssize(weights_->tensors()),
           "{} has only {} tensors, but config.json calls for {} layers", weights_->path(),
           weights_->tensors().size(), config_.layers);
+  // The same for experts, which may be stacked in two tensors, and so are judged by their bytes.
+  require(config_.layers_with_experts() * config_.experts.count <= weight_bytes() / (2 * config_.width),
+          "{} is too small for the {} experts in each layer that config.json calls for", weights_->path(),
+          config_.experts.count);
   extras_.files = companion_files(path);
   if (!is_taken(path / kAdapterConfigFile)) return;
   *this = adapted(path, true);

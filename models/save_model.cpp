@@ -73,7 +73,7 @@ void save_model(const Communicator& ranks, LanguageModel& model, const std::file
                    tensors);
     }
     for (const StoredPart& part : stored.parts) {
-      if (stored.layer != nullptr || packed)
+      if (stored.layer != nullptr || packed || stored.parameter->is_router())
         linears.emplace_back(part.module(), packed ? std::optional(LayerPacking::of(*packed)) : std::nullopt);
     }
   }

@@ -1,5 +1,6 @@
 #include "models/transformer_config.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/host_device.h"
@@ -17,6 +18,14 @@ void require_size(std::string_view setting, std::optional<int64_t> size) {
           TransformerConfig::kMaxSize);
 }
 
+double matrix(int64_t rows, int64_t columns, bool bias = false) {
+  return static_cast<double>(rows) * static_cast<double>(columns + (bias ? 1 : 0));
+}
+
+double norm_parameters(const TransformerConfig& config) {
+  return matrix(config.width, 1, layer_spec(config, 0).norm.kind == NormOptions::Kind::layer);
+}
+
 void require_features(const TransformerConfig& config, const Family& family) {
   const auto only_if = [&](bool has_it, bool is_used, std::string_view setting) {
     require(has_it || !is_used, "{} has no {}", family.name, with_settings(setting));
@@ -28,7 +37,7 @@ void require_features(const TransformerConfig& config, const Family& family) {
   only_if(has.partial_rope, config.rotary_share != 1, "partial RoPE");
   only_if(has.scalars, config.query_scalar || config.logit_cap != 0, "query scalar or logit cap");
   require(config.sliding_window >= 0, "`sliding_window` must be 0 or more, not {}", config.sliding_window);
-  for (const std::vector<bool>* list : {&config.sliding_layers, &config.rope_layers})
+  for (const std::vector<bool>* list : {&config.sliding_layers, &config.rope_layers, &config.experts.layers})
     require(list->empty() || std::ssize(*list) == config.layers,
             "a list of {} layers does not fit the model's {}", list->size(), config.layers);
 }
@@ -59,6 +68,11 @@ void TransformerConfig::validate() const {
   require(std::isfinite(norm_epsilon) && norm_epsilon >= 0, "the norms' epsilon is {}", norm_epsilon);
   require(padding_token.value_or(0) >= 0 && padding_token.value_or(0) < vocab,
           "pad_token_id {} is outside the vocabulary of {}", padding_token.value_or(0), vocab);
+  require(experts.count >= 0 && experts.count <= ExpertsConfig::kMost,
+          "`experts` must be from 0, for a dense model, to {}, not {}", ExpertsConfig::kMost, experts.count);
+  require(experts.count == 0 || (experts.active >= 1 && experts.active <= experts.count),
+          "`active_experts` must be from 1 to the {} `experts`, not {}", experts.count, experts.active);
+  require_size("an expert's width", experts.width);
   require_features(*this, family_of(arch));
   family_of(arch).validate(*this);
 }
@@ -76,19 +90,29 @@ int64_t TransformerConfig::mlp_units() const {
                                                                   : 4 * width);
 }
 
-double TransformerConfig::parameter_count() const {
-  const auto matrix = [](int64_t rows, int64_t columns, bool bias = false) {
-    return static_cast<double>(rows) * static_cast<double>(columns + (bias ? 1 : 0));
-  };
+int64_t TransformerConfig::layers_with_experts() const {
+  if (experts.count == 0) return 0;
+  return experts.layers.empty() ? layers : std::ranges::count(experts.layers, true);
+}
+
+double TransformerConfig::block_parameters(bool with_experts, bool active) const {
   const LayerSpec spec = layer_spec(*this, 0);
   const Heads split = attention_heads();
-  const double norm = matrix(width, 1, spec.norm.kind == NormOptions::Kind::layer);
-  const double block = (spec.branch_norms ? 4 : 2) * norm + (spec.head_norms ? matrix(2, split.size) : 0) +
-                       matrix(split.columns(), width, spec.qkv_bias) +
-                       matrix(width, split.query_columns(), spec.attention_out_bias) +
-                       matrix(spec.mlp_sections() * mlp_units(), width, spec.mlp_bias) +
-                       matrix(width, mlp_units(), spec.mlp_bias);
-  return static_cast<double>(layers) * block + norm +
+  const int64_t units = with_experts ? expert_units() : mlp_units();
+  const double mlp =
+      matrix(spec.mlp_sections() * units, width, spec.mlp_bias) + matrix(width, units, spec.mlp_bias);
+  return (spec.branch_norms ? 4 : 2) * norm_parameters(*this) +
+         (spec.head_norms ? matrix(2, split.size) : 0) + matrix(split.columns(), width, spec.qkv_bias) +
+         matrix(width, split.query_columns(), spec.attention_out_bias) +
+         (with_experts ? matrix(experts.count, width) +
+                             static_cast<double>(active ? experts.active : experts.count) * mlp
+                       : mlp);
+}
+
+double TransformerConfig::parameter_count() const {
+  const int64_t sparse = layers_with_experts();
+  return static_cast<double>(layers - sparse) * block_parameters(false, false) +
+         static_cast<double>(sparse) * block_parameters(true, false) + norm_parameters(*this) +
          matrix((is_tied() ? 1 : 2) * vocab + (family_of(arch).learns_positions ? context : 0), width);
 }
 

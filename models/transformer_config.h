@@ -37,6 +37,17 @@ struct RopeScaling {
   std::vector<double> short_factors{}, long_factors{};
 };
 
+// A mixture of experts in place of each MLP.
+struct ExpertsConfig {
+  static constexpr int64_t kMost = 4096;
+
+  int64_t count = 0;               // 0 for a dense model
+  int64_t active = 2;              // how many of them a token takes
+  std::optional<int64_t> width{};  // inside each; by default the MLP's
+  bool normalizes = true;          // whether a token's weights are divided by their sum
+  std::vector<bool> layers{};      // which layers have experts; by default all
+};
+
 struct TransformerConfig {
   static constexpr int64_t kMaxLayers = 65536;
   static constexpr int64_t kMaxSize = (int64_t{1} << 31) - 1;  // the limit of every other dimension
@@ -74,6 +85,8 @@ struct TransformerConfig {
   std::optional<double> query_scalar{};  // scores are divided by its root; by default the head size
   float logit_cap = 0;                   // as in `Logits`
 
+  ExpertsConfig experts{};  // in any family
+
   // Throws, naming the setting at fault, unless these settings describe a valid model.
   void validate() const;
 
@@ -82,9 +95,16 @@ struct TransformerConfig {
   bool has_qkv_bias() const;
   Heads attention_heads() const;
   int64_t mlp_units() const;
+  bool has_experts_in(int64_t layer) const {
+    return experts.count > 0 && (experts.layers.empty() || experts.layers[layer]);
+  }
+  int64_t layers_with_experts() const;
+  int64_t expert_units() const { return experts.width.value_or(mlp_units()); }
   bool is_tied() const;
   // Returns a double, because the count is also needed for models that are far too large to build.
   double parameter_count() const;
+  // Those of one block. If `active` is set, only the experts that a token takes are counted.
+  double block_parameters(bool with_experts, bool active) const;
 };
 
 }  // namespace mantissa

@@ -1,5 +1,6 @@
 #include "nn/layers.h"
 #include "autograd/ops.h"
+#include "autograd/parameter_storage.h"
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
 
@@ -47,11 +48,14 @@ Adapter::Adapter(Linear& layer, const AdapterOptions& options) : Module(&layer, 
   const std::optional<Split>& split = layer.weight.split();
   if (!options.per_section || !split || split->along == Split::Along::inputs) {
     pairs.emplace_back(this, "", shape[1], options.rank, shape[0], split);
-    return;
+  } else {
+    for (const int64_t rows : split->sections)
+      pairs.emplace_back(this, std::to_string(pairs.size()), shape[1], options.rank, rows,
+                         Split{.heads = split->heads});
   }
-  for (const int64_t rows : split->sections)
-    pairs.emplace_back(this, std::to_string(pairs.size()), shape[1], options.rank, rows,
-                       Split{.heads = split->heads});
+  if (!layer.weight.is_in_expert()) return;
+  for (Parameter* parameter : parameters())
+    ParameterStorage::set_expert_role(*parameter, layer.weight.expert_role());
 }
 
 Var Adapter::operator()(const Var& x) {
@@ -76,7 +80,8 @@ void Adapter::add_to(const Tensor& weight) const {
 Embedding::Embedding(Module* parent, std::string_view name, int64_t entries, int64_t width,
                      const EmbeddingOptions& options)
     : Module(parent, name),
-      weight(this, "weight", {entries, width}, normal(options.deviation)),
+      weight(this, "weight", {entries, width}, normal(options.deviation), Parameter::Coverage::fallback,
+             options.is_vocabulary ? std::optional(Split{.of_vocabulary = true}) : std::nullopt),
       padding_(options.padding) {}
 
 Norm::Norm(Module* parent, std::string_view name, int64_t width, const NormOptions& options)

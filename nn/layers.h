@@ -62,6 +62,7 @@ class Adapter : public Module {
 struct EmbeddingOptions {
   float deviation = 0.02F;
   std::optional<int64_t> padding{};  // a row that gets no gradient from lookups
+  bool is_vocabulary = false;        // whether `sequence_parallel` splits the rows
 };
 
 class Embedding : public Module {

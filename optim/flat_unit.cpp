@@ -17,17 +17,23 @@ constexpr int64_t kLongestSmallVector = int64_t{1} << 18;
 
 // Tensor-core GEMMs are several times slower when a row is not a whole number of vectors, as with GPT-2's
 // 50,257 logits. So on a GPU, a matrix that may be the output head is padded with rows of zeros.
-int64_t spare_rows(const Parameter& parameter, Device device) {
+int64_t spare_rows(const Parameter& parameter, const UnitOptions& options) {
   const Shape& shape = parameter.shape();
-  const bool may_be_head = shape.rank() == 2 && shape[0] > 8 && !parameter.split() &&
+  const bool may_be_head = shape.rank() == 2 && shape[0] > 8 &&
+                           !is_split(parameter, options.splits_vocabulary) && !parameter.is_router() &&
                            parameter.coverage() == Parameter::Coverage::fallback;
-  return device == Device::cuda && may_be_head ? round_up(shape[0], shape[0] < 1024 ? 8 : 64) - shape[0] : 0;
+  return options.device == Device::cuda && may_be_head
+             ? round_up(shape[0], shape[0] < 1024 ? 8 : 64) - shape[0]
+             : 0;
 }
 
 Segment segment_of(Parameter& parameter, const UnitOptions& options) {
-  const Shape shape = local_shape(parameter, options.tensor_rank, options.tensor_ranks);
-  const int64_t spare = spare_rows(parameter, options.device);
-  return {&parameter, shape, Part::of(parameter, options.tensor_rank, options.tensor_ranks),
+  const bool splits = is_split(parameter, options.splits_vocabulary);
+  const int rank = splits ? options.holders.tensor->rank() : 0,
+            ranks = splits ? options.holders.tensor->size() : 1;
+  const Shape shape = local_shape(parameter, rank, ranks);
+  const int64_t spare = spare_rows(parameter, options);
+  return {&parameter, shape, Part::of(parameter, rank, ranks),
           spare,      0,     round_up(shape.elements() + (spare > 0 ? spare * shape[1] : 0), kGranule)};
 }
 
@@ -54,15 +60,16 @@ std::vector<FlatUnit> buckets(const Segments& all, Device device) {
 
 // For sharded or tensor-parallel layouts. Each matrix gets its own unit, since it is large enough for a
 // collective and we cannot know which parameters are used together. Small vectors share units.
-std::vector<FlatUnit> one_for_each_matrix(const Segments& all, bool splits) {
+std::vector<FlatUnit> one_for_each_matrix(const Segments& all, const UnitOptions& options) {
   std::vector<FlatUnit> units{{.is_small = true}, {.is_split = true, .is_small = true}};
   for (const Segment& segment : all) {
     const Shape& shape = segment.parameter->shape();
-    const bool is_split = splits && segment.parameter->split();
+    const bool splits =
+        options.holders.tensor->size() > 1 && is_split(*segment.parameter, options.splits_vocabulary);
     if (shape.rank() < 2 && shape.elements() <= kLongestSmallVector) {
-      units[is_split ? 1 : 0].segments.push_back(segment);
+      units[splits ? 1 : 0].segments.push_back(segment);
     } else {
-      units.push_back({.segments = {segment}, .is_split = is_split});
+      units.push_back({.segments = {segment}, .is_split = splits});
     }
   }
   std::erase_if(units, [](const FlatUnit& unit) { return unit.segments.empty(); });
@@ -74,9 +81,11 @@ void allocate(FlatUnit& unit, const UnitOptions& options) {
     segment.first = unit.length;
     unit.length += segment.length;
   }
-  unit.length = round_up(unit.length, kGranule * options.slices);
-  const int64_t slice = unit.length / options.slices;
-  unit.slice_first = slice * options.slice;
+  unit.holders = options.holders;
+  const Communicator& shards = *unit.holders.shards;
+  unit.length = round_up(unit.length, kGranule * shards.size());
+  const int64_t slice = unit.length / shards.size();
+  unit.slice_first = slice * shards.rank();
   const bool has_matrix =
       std::ranges::any_of(unit.segments, [](const Segment& s) { return s.shape.rank() >= 2; });
   const DType dtype = has_matrix ? options.compute : DType::fp32;
@@ -96,16 +105,16 @@ void allocate(FlatUnit& unit, const UnitOptions& options) {
 }  // namespace
 
 std::vector<FlatUnit> cut_into_units(const std::vector<Parameter*>& parameters, const UnitOptions& options) {
-  require(!parameters.empty(), "the model has no parameters; declare each with 'this' as its owner");
   Segments all;
   for (Parameter* parameter : parameters) {
     if (!parameter->is_frozen()) all.push_back(segment_of(*parameter, options));
   }
   if (all.empty()) return {};
   // Ops read biases and gains in FP32, so lean matrices cannot share a unit with them.
-  std::vector<FlatUnit> units = options.slices == 1 && options.tensor_ranks == 1 && !options.lean
-                                    ? buckets(all, options.device)
-                                    : one_for_each_matrix(all, options.tensor_ranks > 1);
+  std::vector<FlatUnit> units =
+      options.holders.shards->size() == 1 && options.holders.tensor->size() == 1 && !options.lean
+          ? buckets(all, options.device)
+          : one_for_each_matrix(all, options);
   for (FlatUnit& unit : units) allocate(unit, options);
   return units;
 }
@@ -126,7 +135,8 @@ FlatArray FlatUnit::masters_of(const Segment& segment) const {
   return masters.slice(own.in_slice, own.count);
 }
 
-Tensor FlatUnit::gather(const Tensor& own, const Segment& segment, const Communicator& shards) const {
+Tensor FlatUnit::gather(const Tensor& own, const Segment& segment) const {
+  const Communicator& shards = *holders.shards;
   if (shards.size() == 1) return own.reshape(segment.shape);
   const Tensor whole = Tensor::empty({length}, own.dtype(), own.device());
   shards.own_slice(whole).zero();

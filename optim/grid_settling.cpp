@@ -30,13 +30,15 @@ GridSettling::Step GridSettling::Step::of(const Precision& precision, const Sche
   return now;
 }
 
-GridSettling::GridSettling(const std::vector<FlatUnit>& units, const PrecisionPlan& plan,
-                           const Communicator& shards)
-    : units_(units), plan_(plan), shards_(shards) {
-  if (plan.precision().osci_reset.threshold == 0) return;
+bool GridSettling::has_state(const Parameter& parameter, const Precision& precision) {
+  return precision.osci_reset.threshold != 0 && may_settle(parameter);
+}
+
+GridSettling::GridSettling(const std::vector<FlatUnit>& units, const PrecisionPlan& plan)
+    : units_(units), plan_(plan) {
   for (const FlatUnit& unit : units) {
     for (const FlatUnit::Segment& segment : unit.segments) {
-      if (!may_settle(*segment.parameter)) continue;
+      if (!has_state(*segment.parameter, plan.precision())) continue;
       for (const std::string_view name : kStateNames) {
         states_[segment.parameter].push_back(
             {std::string(name),
@@ -60,7 +62,7 @@ Tensor GridSettling::grid_of(const FlatUnit& unit, const FlatUnit::Segment& segm
                             ? leading(unit.kept.slice(segment.first, segment.length), segment.shape)
                             : unit.gather(reads_working ? unit.part_of(unit.working(), segment)
                                                         : unit.masters_of(segment).values(),
-                                          segment, shards_);
+                                          segment);
   return unit.overlap_of(layer.forward_grid(weight), segment);
 }
 

@@ -29,11 +29,13 @@ class GridSettling {
   };
 
   // The arguments must outlive this object.
-  GridSettling(const std::vector<FlatUnit>& units, const PrecisionPlan& plan, const Communicator& shards);
+  GridSettling(const std::vector<FlatUnit>& units, const PrecisionPlan& plan);
 
   // Runs before the update, on the grid that this step's forward GEMMs used. Nothing changes if `step_state`
   // marks the step as skipped. All ranks must call it.
   void apply(const Step& step, const Tensor& step_state, bool keeps_zeros) const;
+  // Whether the precision keeps OsciReset's arrays for the parameter.
+  static bool has_state(const Parameter& parameter, const Precision& precision);
   // OsciReset's arrays for the parameter, if it has any.
   std::span<const StateArray> state_of(const Parameter& parameter) const;
 
@@ -42,7 +44,6 @@ class GridSettling {
 
   const std::vector<FlatUnit>& units_;
   const PrecisionPlan& plan_;
-  const Communicator& shards_;
   std::map<const Parameter*, std::vector<StateArray>> states_;
 };
 

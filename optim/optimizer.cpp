@@ -67,9 +67,8 @@ void require_groups_fit(const OptimizerOptions& options, const std::vector<Param
   }
 }
 
-Optimizer::Optimizer(const std::vector<FlatUnit>& units, const OptimizerOptions& options, Ranks ranks,
-                     DType compute)
-    : ranks_(ranks), compute_(compute) {
+Optimizer::Optimizer(const std::vector<FlatUnit>& units, const OptimizerOptions& options, DType compute)
+    : compute_(compute) {
   for (const FlatUnit& unit : units) {
     for (auto first = unit.segments.begin(); first != unit.segments.end();) {
       const UpdateRule& rule = rule_for(*first->parameter, options, unit.masters.device());
@@ -82,10 +81,19 @@ Optimizer::Optimizer(const std::vector<FlatUnit>& units, const OptimizerOptions&
       first = end;
     }
   }
-  // The matrices of one round then take their ranks about equally long.
+  // The matrices of one round then have the same holders, and take their ranks about equally long.
   std::ranges::stable_sort(matrices_, std::greater(), [](const Range& range) {
-    return as_matrix_rule(*range.rule)->flops(*range.segment->parameter);
+    return std::pair(range.unit->holders.all->size(),
+                     as_matrix_rule(*range.rule)->flops(*range.segment->parameter));
   });
+}
+
+std::vector<std::string> Optimizer::state_names(const Parameter& parameter, const OptimizerOptions& options) {
+  std::vector<std::string> names;
+  for (const UpdateRule::State& kind :
+       UpdateRule::named(rule_of(parameter, options), options, Device::cpu)->state())
+    names.emplace_back(kind.name);
+  return names;
 }
 
 double Optimizer::bytes_per_weight(std::string_view rule, OptimizerState state) {
@@ -152,10 +160,13 @@ Tensor Optimizer::last_direction(const Parameter& parameter) const {
 void Optimizer::update(const Tensor& step_state, bool keeps_zeros) {
   for (const auto& [name, rule] : rules_) rule->begin_step(step_state);
   for (const Range& range : ranges_) update_in_chunks(range, step_state);
-  const auto ranks = static_cast<size_t>(ranks_.world.size());
-  for (size_t first = 0; first < matrices_.size(); first += ranks)
-    update_matrices(std::span(matrices_).subspan(first, std::min(ranks, matrices_.size() - first)),
-                    step_state, keeps_zeros);
+  for (auto first = matrices_.begin(); first != matrices_.end();) {
+    const Communicator* ranks = first->unit->holders.all;
+    const auto end = std::find_if(first, first + std::min<int64_t>(ranks->size(), matrices_.end() - first),
+                                  [&](const Range& range) { return range.unit->holders.all != ranks; });
+    update_matrices({first, end}, step_state, keeps_zeros);
+    first = end;
+  }
 }
 
 void Optimizer::update_in_chunks(const Range& range, const Tensor& step_state) {
@@ -189,15 +200,15 @@ Tensor Optimizer::whole_proposal(const Range& range, const Tensor& step_state) c
   for (const StateArray& own : state) slice.state.push_back(own.array.values());
   range.rule->update(slice, step_state);
   for (size_t index = 0; const StateArray& own : state) own.array.store(slice.state[index++]);
-  return ParameterStorage::of(*segment.parameter)
-      .joined(range.unit->gather(slice.proposal, segment, ranks_.shards));
+  return ParameterStorage::of(*segment.parameter).joined(range.unit->gather(slice.proposal, segment));
 }
 
-// Rank i finds the direction of the round's matrix i. The other ranks add zeros to it, so a sum hands it to
-// all of them unchanged, and the result is the same on every layout.
+// Their holders' rank i finds the direction of the round's matrix i. The other ranks add zeros to it, so a
+// sum hands it to all of them unchanged, and the result is the same on every layout.
 void Optimizer::update_matrices(std::span<const Range> round, const Tensor& step_state,
                                 bool keeps_zeros) const {
-  const auto own = static_cast<size_t>(ranks_.world.rank());
+  const Communicator& ranks = *round[0].unit->holders.all;
+  const auto own = static_cast<size_t>(ranks.rank());
   Tensor found;
   for (size_t index = 0; index < round.size(); ++index) {
     const Tensor proposal = whole_proposal(round[index], step_state);
@@ -211,7 +222,7 @@ void Optimizer::update_matrices(std::span<const Range> round, const Tensor& step
     const Parameter& parameter = *range.segment->parameter;
     const Tensor whole = index == own ? std::exchange(found, {})
                                       : Tensor::zeros(parameter.shape(), DType::fp32, unit.masters.device());
-    if (ranks_.world.size() > 1) ranks_.world.all_reduce_sum(whole);
+    if (ranks.size() > 1) ranks.all_reduce_sum(whole);
     const Tensor direction = unit.overlap_of(ParameterStorage::of(parameter).own_part(whole), *range.segment);
     const Tensor working =
         unit.separate_rounded().defined() ? unit.part_of(unit.rounded, *range.segment) : Tensor();

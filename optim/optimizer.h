@@ -12,21 +12,18 @@ namespace mantissa {
 // sums.
 class Optimizer : NonCopyable {
  public:
-  struct Ranks {
-    const Communicator& world;
-    const Communicator& shards;
-  };
-
   // Lean state is decoded for this many elements at a time.
   static constexpr int64_t lean_chunk_on(Device device) {
     return int64_t{1} << (device == Device::cpu ? 15 : 22);
   }
 
   // The units must outlive the optimiser, and their gradients must already be allocated.
-  Optimizer(const std::vector<FlatUnit>& units, const OptimizerOptions& options, Ranks ranks, DType compute);
+  Optimizer(const std::vector<FlatUnit>& units, const OptimizerOptions& options, DType compute);
 
   // The bytes of state that a rule keeps for each weight.
   static double bytes_per_weight(std::string_view rule, OptimizerState state);
+  // The names of the arrays that a rank which holds the parameter keeps for it.
+  static std::vector<std::string> state_names(const Parameter& parameter, const OptimizerOptions& options);
   // How much state the constructor would allocate.
   static double state_bytes(const std::vector<FlatUnit>& units, const OptimizerOptions& options);
 
@@ -60,7 +57,6 @@ class Optimizer : NonCopyable {
   Tensor whole_proposal(const Range& range, const Tensor& step_state) const;
   void update_matrices(std::span<const Range> round, const Tensor& step_state, bool keeps_zeros) const;
 
-  Ranks ranks_;
   DType compute_;
   std::map<std::string, std::unique_ptr<UpdateRule>> rules_;
   std::vector<Range> ranges_, matrices_;

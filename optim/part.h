@@ -30,6 +30,11 @@ struct Part {
   std::vector<Span> spans;  // in rising order
 };
 
+// Whether tensor parallelism splits the parameter.
+inline bool is_split(const Parameter& parameter, bool splits_vocabulary) {
+  return parameter.split() && (splits_vocabulary || !parameter.split()->of_vocabulary);
+}
+
 // The shape of the part of `parameter` that tensor-parallel rank `rank` holds.
 Shape local_shape(const Parameter& parameter, int rank, int ranks);
 

@@ -1,25 +1,33 @@
 #include "parallel/gradient_sums.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/check.h"
+#include "kernels/backend.h"
 #include "kernels/elementwise.h"
 
 namespace mantissa {
 
 GradientSums::GradientSums(std::vector<FlatUnit>& units, const Mesh& mesh, CollectiveOrder& order,
-                           const Layout& layout, Device device)
+                           Device device)
     : units_(units),
       mesh_(mesh),
       order_(order),
-      keeps_all_(layout.shard < Shard::gradients || mesh.group(MeshAxis::shard).size() == 1),
-      wire_(mesh.part_of(kBatchPlacement).count > 1 ? layout.gradient_wire : DType::fp32) {
+      keeps_all_(mesh.layout.shard < Shard::gradients || mesh.group(MeshAxis::shard).size() == 1) {
   for (size_t unit = 0; unit < units.size(); ++unit) {
-    states_.push_back({keeps_all_ || units[unit].is_small});
+    states_.push_back({keeps_all_ || units[unit].is_small || units[unit].holders.shards->size() == 1});
     if (states_.back().kept) kept_.push_back(unit);
   }
   kept_waiting_ = kept_.size();
-  most_in_flight_ = keeps_all_ && wire_ == DType::fp32 ? SIZE_MAX : most_in_flight_on(device);
+  const bool is_narrowed =
+      std::ranges::any_of(units, [this](const FlatUnit& unit) { return wire_of(unit) != DType::fp32; });
+  most_in_flight_ = keeps_all_ && !is_narrowed ? SIZE_MAX : most_in_flight_on(device);
+}
+
+DType GradientSums::wire_of(const FlatUnit& unit) const {
+  return unit.holders.shards->size() * unit.holders.replicas->size() > 1 ? mesh_.layout.gradient_wire
+                                                                         : DType::fp32;
 }
 
 Tensor GradientSums::whole(size_t unit) {
@@ -54,7 +62,7 @@ void GradientSums::clear() {
       kernels::fill(lasting, 0);
     if (slice.defined()) continue;
     const FlatArray& masters = units_[unit].masters;
-    slice = state.kept ? mesh_.group(MeshAxis::shard).own_slice(whole(unit))
+    slice = state.kept ? units_[unit].holders.shards->own_slice(whole(unit))
                        : flat_zeros(masters.elements(), DType::fp32, masters.device());
   }
 }
@@ -83,25 +91,50 @@ void GradientSums::finish() {
   for (size_t left = kept_waiting_; left-- > 0;) begin(kept_[left], states_[kept_[left]].whole);
   land_all_but(0);
   kept_waiting_ = kept_.size();
-  if (mesh_.group(MeshAxis::shard).size() == 1 || mesh_.group(MeshAxis::replica).size() == 1) return;
-  for (const FlatUnit& unit : units_) {
-    const Tensor sum = kernels::converted(unit.gradients, wire_);
-    in_flight_.push_back({sum, unit.gradients, false, mesh_.group(MeshAxis::replica).all_reduce_sum(sum)});
+  const auto sum_slices = [&](const FlatUnit& unit, const Communicator& ranks, DType wire) {
+    if (ranks.size() == 1) return;
+    const Tensor sum = kernels::converted(unit.gradients, wire);
+    in_flight_.push_back({sum, unit.gradients, false, ranks.all_reduce_sum(sum)});
     land_all_but(most_in_flight_);
+  };
+  for (const FlatUnit& unit : units_) {
+    if (unit.holders.shards->size() > 1) sum_slices(unit, *unit.holders.replicas, wire_of(unit));
   }
   land_all_but(0);
+  for (const FlatUnit& unit : units_) {
+    if (unit.holders.has_partial_gradients && !unit.is_split)
+      sum_slices(unit, *unit.holders.tensor, DType::fp32);
+  }
+  land_all_but(0);
+  for (const FlatUnit& unit : units_) sum_over_twins(unit);
+}
+
+// The twins slice the parameter alike, so each needs only the others' slices. All add them in rank order.
+void GradientSums::sum_over_twins(const FlatUnit& unit) const {
+  constexpr int64_t kPiece = int64_t{1} << 20;
+  for (int64_t first = 0; !unit.holders.twins.empty() && first < unit.gradients.elements(); first += kPiece) {
+    const Tensor own = unit.gradients.slice(first, std::min(kPiece, unit.gradients.elements() - first));
+    std::vector<Transfer> sends, terms;
+    for (const int twin : unit.holders.twins) {
+      sends.push_back({twin, own});
+      terms.push_back({twin, kernels::empty_like(own)});
+    }
+    mesh_.group(MeshAxis::pipeline).exchange(sends, terms);
+    for (size_t term = 1; term < terms.size(); ++term)
+      kernels::binary(kernels::Binary::add, term == 1 ? terms[0].tensor : own, terms[term].tensor, own);
+  }
 }
 
 void GradientSums::serve(size_t unit) {
-  begin(unit, flat_zeros(units_[unit].length, wire_, units_[unit].masters.device()));
+  begin(unit, flat_zeros(units_[unit].length, wire_of(units_[unit]), units_[unit].masters.device()));
 }
 
 void GradientSums::begin(size_t unit, const Tensor& whole) {
-  const Tensor sent = kernels::converted(whole, wire_);
-  in_flight_.push_back(
-      {mesh_.group(MeshAxis::shard).own_slice(sent), units_[unit].gradients, !states_[unit].kept,
-       mesh_.group(MeshAxis::shard).size() > 1 ? mesh_.group(MeshAxis::shard).reduce_scatter(sent)
-                                               : mesh_.group(MeshAxis::replica).all_reduce_sum(sent)});
+  const Tensor sent = kernels::converted(whole, wire_of(units_[unit]));
+  const Communicator& shards = *units_[unit].holders.shards;
+  in_flight_.push_back({shards.own_slice(sent), units_[unit].gradients, !states_[unit].kept,
+                        shards.size() > 1 ? shards.reduce_scatter(sent)
+                                          : units_[unit].holders.replicas->all_reduce_sum(sent)});
   land_all_but(most_in_flight_);
 }
 

@@ -19,8 +19,7 @@ class GradientSums : NonCopyable {
   // How many reductions with temporary buffers may be in flight. MPI's finish before they return.
   static constexpr size_t most_in_flight_on(Device device) { return device == Device::cuda ? 2 : 0; }
 
-  GradientSums(std::vector<FlatUnit>& units, const Mesh& mesh, CollectiveOrder& order, const Layout& layout,
-               Device device);
+  GradientSums(std::vector<FlatUnit>& units, const Mesh& mesh, CollectiveOrder& order, Device device);
 
   // The unit's whole gradient, which ops accumulate into.
   Tensor whole(size_t unit);
@@ -52,16 +51,17 @@ class GradientSums : NonCopyable {
     Pending arrival;
   };
 
+  DType wire_of(const FlatUnit& unit) const;
   void begin(size_t unit, const Tensor& whole);
   void begin_transient(size_t unit);
   void begin_next_kept();
   void land_all_but(size_t count);
+  void sum_over_twins(const FlatUnit& unit) const;
 
   std::vector<FlatUnit>& units_;
   const Mesh& mesh_;
   CollectiveOrder& order_;
   bool keeps_all_;
-  DType wire_;
   size_t most_in_flight_;
   std::vector<State> states_;
   std::vector<size_t> kept_;

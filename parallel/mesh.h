@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <initializer_list>
 
 #include "core/communicator.h"
 #include "parallel/layout.h"
@@ -9,27 +8,26 @@
 
 namespace mantissa {
 
-// `tensor` holds the parts of a layer, `shard` the slices of a part, and `replica` the copies of a slice. The
-// more traffic an axis has, the closer its ranks are: `tensor` ranks are adjacent, and `replica` ranks are
-// furthest apart.
-enum class MeshAxis : uint8_t { tensor, shard, replica };
-constexpr size_t kMeshAxes = 3;
-
-// The axes over which some values are split. Along every other axis, the ranks hold copies of them.
-class Placement {
- public:
-  constexpr Placement(std::initializer_list<MeshAxis> split_over) {
-    for (const MeshAxis axis : split_over) axes_ |= 1U << static_cast<unsigned>(axis);
-  }
-
-  bool is_split_over(MeshAxis axis) const { return (axes_ >> static_cast<unsigned>(axis) & 1) != 0; }
-
- private:
-  unsigned axes_ = 0;
+// The more traffic an axis has, the closer its ranks are. So `tensor` ranks are adjacent, and `pipeline`
+// ranks are furthest apart. The ranks between those two axes are divided in three ways, each with its closest
+// axis first:
+//
+//   for the batch:    context × shares of the batch
+//   for most weights: shard × replica
+//   for experts:      expert × expert_shard × expert_replica
+enum class MeshAxis : uint8_t {
+  tensor,
+  context,
+  shard,
+  replica,
+  expert,
+  expert_shard,
+  expert_replica,
+  pipeline,
+  stage,           // all axes but `pipeline`
+  expert_holders,  // all axes but `pipeline` and `expert`
 };
-
-// The placement of a batch's samples, and so of its loss.
-constexpr Placement kBatchPlacement{MeshAxis::shard, MeshAxis::replica};
+constexpr size_t kMeshAxes = 10;
 
 // The process groups that this rank belongs to.
 class Mesh {
@@ -44,16 +42,19 @@ class Mesh {
 
   const Communicator& world() const { return *world_; }
   const Communicator& group(MeshAxis axis) const { return *groups_[static_cast<size_t>(axis)]; }
+  // That group, or null if it is this rank alone.
+  const Communicator* others_along(MeshAxis axis) const {
+    return group(axis).size() > 1 ? &group(axis) : nullptr;
+  }
 
-  // Which part of the values this rank holds, and which copy of that part.
-  Seat part_of(Placement placement) const { return seat_along(placement, true); }
-  Seat copy_of(Placement placement) const { return seat_along(placement, false); }
-  // Whether this rank adds its values to a sum over the world, so that each value is counted once.
-  bool counts(Placement placement) const { return copy_of(placement).index == 0; }
+  // Which share of a batch's samples this rank takes.
+  Seat batch_share() const;
+  // Whether this rank adds its loss to a sum over the world, so that each term is counted once.
+  bool counts_loss() const { return layout.splits_stream() || group(MeshAxis::tensor).rank() == 0; }
+
+  const Layout layout;
 
  private:
-  Seat seat_along(Placement placement, bool split_axes) const;
-
   std::shared_ptr<const Communicator> world_;
   std::array<std::shared_ptr<const Communicator>, kMeshAxes> groups_;
 };

@@ -120,6 +120,26 @@ class MpiCommunicator final : public Communicator, NonCopyable {
  private:
   using Parts = std::vector<Tensor>;  // a piece of each rank's slice
 
+  // The sends are synchronous, as NCCL's are, so MPI's buffers cannot hide an order that would deadlock
+  // there.
+  void post(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) const override {
+    constexpr int kTag = 1;
+    Requests requests;
+    const auto in_pieces = [&](const std::vector<Transfer>& transfers, const auto& call, const char* name) {
+      constexpr int64_t kMostBytes = int64_t{1} << 30;  // MPI's counts are ints
+      for (const auto& [peer, tensor] : transfers) {
+        require(tensor.device() == Device::cpu, "MPI's messages take tensors on the CPU");
+        for (int64_t first = 0; first < tensor.bytes(); first += kMostBytes) {
+          const auto bytes = static_cast<int>(std::min(kMostBytes, tensor.bytes() - first));
+          check_mpi(call(tensor.data() + first, bytes, MPI_BYTE, peer, kTag, ranks_, requests.add()), name);
+        }
+      }
+    };
+    in_pieces(receives, MPI_Irecv, "MPI_Irecv");
+    in_pieces(sends, MPI_Issend, "MPI_Issend");
+    requests.wait();
+  }
+
   template <class Round>
   void in_rounds(const Tensor& tensor, const Round& round) const {
     require(tensor.device() == Device::cpu, "MPI's collectives take tensors on the CPU");
@@ -138,7 +158,7 @@ class MpiCommunicator final : public Communicator, NonCopyable {
   }
 
   template <class Outgoing, class Incoming>
-  void exchange(const Outgoing& to, const Incoming& from) const {
+  void with_each_other_rank(const Outgoing& to, const Incoming& from) const {
     Requests requests;
     for (int distance = 1; distance < size_; ++distance) {
       const int source = (rank_ + size_ - distance) % size_;
@@ -161,7 +181,7 @@ class MpiCommunicator final : public Communicator, NonCopyable {
     const auto term = [&](int rank) {
       return rank == rank_ ? own : received.slice(rank - (rank > rank_ ? 1 : 0), 1);
     };
-    exchange([&](int rank) { return parts[rank]; }, term);
+    with_each_other_rank([&](int rank) { return parts[rank]; }, term);
     const Tensor so_far = size_ > 2 ? Tensor::empty(own.shape()) : Tensor();
     for (int rank = 1; rank < size_; ++rank) {
       kernels::binary(kernels::Binary::add, rank == 1 ? term(0) : so_far, term(rank),
@@ -170,7 +190,7 @@ class MpiCommunicator final : public Communicator, NonCopyable {
   }
 
   void share_own_part(const Parts& parts) const {
-    exchange([&](int /*rank*/) { return parts[rank_]; }, [&](int rank) { return parts[rank]; });
+    with_each_other_rank([&](int /*rank*/) { return parts[rank_]; }, [&](int rank) { return parts[rank]; });
   }
 
   void raise_to_maxima(void* values, int64_t count, MPI_Datatype type) const {

@@ -10,10 +10,9 @@
 
 namespace mantissa {
 
-WeightGathers::WeightGathers(const std::vector<FlatUnit>& units, const Communicator& shards,
-                             CollectiveOrder& order, bool recomputes, Device device)
+WeightGathers::WeightGathers(const std::vector<FlatUnit>& units, CollectiveOrder& order, bool recomputes,
+                             Device device)
     : units_(units),
-      shards_(shards),
       order_(order),
       ahead_(ahead_on(device)),
       horizon_(recomputes ? kHorizonWithRecompute : ahead_),
@@ -23,7 +22,7 @@ WeightGathers::WeightGathers(const std::vector<FlatUnit>& units, const Communica
 Tensor WeightGathers::whole(size_t unit, DType dtype) {
   const FlatUnit& slices = units_[unit];
   const bool is_working = slices.working().dtype() == dtype || !slices.rounded.defined();
-  if (shards_.size() == 1) return is_working ? slices.working() : slices.masters.values();
+  if (slices.holders.shards->size() == 1) return is_working ? slices.working() : slices.masters.values();
   if (!is_working || !slices.kept.defined())
     return fetch({is_working ? Request::Kind::working : Request::Kind::masters, unit});
   refreshes_[unit].join();
@@ -40,12 +39,12 @@ QuantizedTensor WeightGathers::codes(size_t unit) {
   return matrix;
 }
 
-size_t WeightGathers::add_frozen(const Tensor& whole) {
-  const int64_t length = round_up(ceil_div(whole.elements(), shards_.size()), 16);
-  const int64_t first = std::min(length * shards_.rank(), whole.elements());
+size_t WeightGathers::add_frozen(const Tensor& whole, const Communicator& shards) {
+  const int64_t length = round_up(ceil_div(whole.elements(), shards.size()), 16);
+  const int64_t first = std::min(length * shards.rank(), whole.elements());
   const int64_t count = std::min(length, whole.elements() - first);
-  frozen_slices_.push_back(Tensor::zeros({length}, whole.dtype(), whole.device()));
-  frozen_slices_.back().slice(0, count).copy_from(whole.slice(first, count));
+  frozen_slices_.emplace_back(Tensor::zeros({length}, whole.dtype(), whole.device()), &shards);
+  frozen_slices_.back().first.slice(0, count).copy_from(whole.slice(first, count));
   return frozen_slices_.size() - 1;
 }
 
@@ -70,7 +69,7 @@ void WeightGathers::quantize_slices(const PrecisionPlan& plan) {
   }
 }
 
-void WeightGathers::begin_pass(bool training) { forecast_ = &last_passes_[training ? 1 : 0]; }
+void WeightGathers::begin_pass(int64_t kind) { forecast_ = &last_passes_[kind]; }
 
 void WeightGathers::end_pass() {
   std::exchange(forecast_, nullptr)->resize(std::exchange(requests_, 0));
@@ -78,7 +77,8 @@ void WeightGathers::end_pass() {
 }
 
 void WeightGathers::refresh(size_t unit) {
-  if (units_[unit].kept.defined()) refreshes_[unit] = shards_.all_gather(units_[unit].kept);
+  if (units_[unit].kept.defined())
+    refreshes_[unit] = units_[unit].holders.shards->all_gather(units_[unit].kept);
 }
 
 void WeightGathers::settle() {
@@ -91,7 +91,7 @@ bool WeightGathers::can_travel(Request request) const {
 
 Tensor WeightGathers::slice_for(Request request) const {
   switch (request.kind) {
-    case Request::Kind::frozen: return frozen_slices_[request.unit];
+    case Request::Kind::frozen: return frozen_slices_[request.unit].first;
     case Request::Kind::codes: return quantized_slices_[request.unit].codes.flat();
     case Request::Kind::masters: return units_[request.unit].masters.values();
     default: return units_[request.unit].working();
@@ -100,9 +100,11 @@ Tensor WeightGathers::slice_for(Request request) const {
 
 WeightGathers::Gathered WeightGathers::begin(Request request) const {
   const Tensor slice = slice_for(request);
-  const Tensor whole = Tensor::empty({slice.elements() * shards_.size()}, slice.dtype(), slice.device());
-  shards_.own_slice(whole).copy_from(slice);
-  return {request, whole, shards_.all_gather(whole)};
+  const Communicator& shards = request.kind == Request::Kind::frozen ? *frozen_slices_[request.unit].second
+                                                                     : *units_[request.unit].holders.shards;
+  const Tensor whole = Tensor::empty({slice.elements() * shards.size()}, slice.dtype(), slice.device());
+  shards.own_slice(whole).copy_from(slice);
+  return {request, whole, shards.all_gather(whole)};
 }
 
 Tensor WeightGathers::fetch(Request request) {

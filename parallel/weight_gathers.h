@@ -1,7 +1,7 @@
 #pragma once
 
-#include <array>
 #include <list>
+#include <map>
 
 #include "autograd/precision_plan.h"
 #include "optim/flat_unit.h"
@@ -11,7 +11,7 @@ namespace mantissa {
 
 // All-gathers whole units of weights from the ranks' slices. A kept unit is gathered once after each update,
 // and any other unit for each use. Those gathers are prefetched from a forecast: the requests of the previous
-// pass of the same kind (training or evaluation), for as long as this pass repeats them.
+// pass of the same kind (such as training or evaluation), for as long as this pass repeats them.
 class WeightGathers : NonCopyable {
  public:
   // How many requests to prefetch. A GPU overlaps all-gathers with its kernels. MPI cannot overlap them, so
@@ -24,8 +24,7 @@ class WeightGathers : NonCopyable {
   // keeps each matrix until its second use.
   static constexpr size_t kHorizonWithRecompute = 7;
 
-  WeightGathers(const std::vector<FlatUnit>& units, const Communicator& shards, CollectiveOrder& order,
-                bool recomputes, Device device);
+  WeightGathers(const std::vector<FlatUnit>& units, CollectiveOrder& order, bool recomputes, Device device);
 
   // Returns the whole unit: its working weights if they have `dtype`, and otherwise its FP32 masters.
   Tensor whole(size_t unit, DType dtype);
@@ -33,14 +32,14 @@ class WeightGathers : NonCopyable {
   QuantizedTensor codes(size_t unit);
   // Keeps this rank's slice of a flat tensor that never changes, and returns an index for `frozen`, which
   // all-gathers the tensor with padding at its end. Outside a pass, all ranks must call `frozen` together.
-  size_t add_frozen(const Tensor& whole);
+  size_t add_frozen(const Tensor& whole, const Communicator& shards);
   Tensor frozen(size_t index);
   // Takes part in an all-gather that another rank requested.
   void serve(Request request);
 
   // Quantises this rank's slice of each unit that can be all-gathered as codes, for the coming passes.
   void quantize_slices(const PrecisionPlan& plan);
-  void begin_pass(bool training);
+  void begin_pass(int64_t kind);
   void end_pass();
   bool in_pass() const { return forecast_ != nullptr; }
 
@@ -64,14 +63,13 @@ class WeightGathers : NonCopyable {
   void advance_to(Request request);
 
   const std::vector<FlatUnit>& units_;
-  const Communicator& shards_;
   CollectiveOrder& order_;
   size_t ahead_,
       horizon_;  // in requests: how far to prefetch, and how far to look for a unit's reuse
   std::vector<Pending> refreshes_;
   std::vector<QuantizedTensor> quantized_slices_;
-  std::vector<Tensor> frozen_slices_;
-  std::array<std::vector<Request>, 2> last_passes_;
+  std::vector<std::pair<Tensor, const Communicator*>> frozen_slices_;
+  std::map<int64_t, std::vector<Request>> last_passes_;
   std::vector<Request>* forecast_ = nullptr;
   size_t requests_ = 0;  // requests so far in this pass, which are the forecast's first entries
   std::list<Gathered> held_;

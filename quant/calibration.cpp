@@ -21,7 +21,7 @@ class InputObserver final : public LinearObserver {
  public:
   void rounded(const Parameter& weight, int operand, const Tensor& source, const QuantizedTensor& /*matrix*/,
                bool /*transposed*/) override {
-    if (operand == 0) sums.at(&weight).add(source.matrix());
+    if (operand == 0 && !weight.is_router()) sums.at(&weight).add(source.matrix());
   }
 
   std::map<const Parameter*, InputSums> sums;

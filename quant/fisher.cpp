@@ -26,11 +26,12 @@ class GradientObserver final : public LinearObserver {
 
   void rounded(const Parameter& weight, int operand, const Tensor& source, const QuantizedTensor& /*matrix*/,
                bool /*transposed*/) override {
-    if (operand == 0) sums.at(&weight).last_input = source.matrix();
+    if (operand == 0 && !weight.is_router()) sums.at(&weight).last_input = source.matrix();
   }
 
   void before_backward(Parameter& weight, const kernels::ColumnwiseOperand& /*saved_input*/,
                        const Tensor& gradient) override {
+    if (weight.is_router()) return;
     Sums& own = sums.at(&weight);
     const Tensor by_channel = kernels::transpose(gradient.matrix(), 0, 1);
     std::vector<float> norms = column_dots(by_channel, by_channel);

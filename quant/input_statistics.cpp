@@ -74,7 +74,7 @@ void InputSums::add(const Tensor& inputs, const std::vector<float>& factors) {
 }
 
 InputStatistics InputSums::finish() {
-  const float each = 1 / static_cast<float>(sums_.tokens);
+  const float each = 1 / static_cast<float>(std::max<int64_t>(sums_.tokens, 1));  // an expert may get none
   for (std::vector<float>* means : {&sums_.mean_magnitude, &sums_.mean_square}) {
     for (float& mean : *means) mean *= each;
   }

@@ -48,6 +48,11 @@ target_link_libraries(mantissa_tests PRIVATE mantissa_shared_tests mantissa_libr
 mantissa_precompile(mantissa_tests nlohmann/json.hpp gtest/gtest.h)
 set_property(SOURCE data/records_test.cpp PROPERTY COMPILE_DEFINITIONS MANTISSA_HAS_PARQUET=$<TARGET_EXISTS:mantissa_parquet>)
 mantissa_register(mantissa_tests LABEL cpu FILTER -Ranks* RANKS 2 3 4)
+foreach(ranks 6 8)
+  add_test(NAME RanksInAllAxes.${ranks}
+    COMMAND "${MPIEXEC_EXECUTABLE}" -n ${ranks} $<TARGET_FILE:mantissa_tests> --gtest_filter=RanksInAllAxes.Random*)
+  set_tests_properties(RanksInAllAxes.${ranks} PROPERTIES TIMEOUT 200 LABELS cpu PROCESSORS 2 ENVIRONMENT "${launcher_environment}")
+endforeach()
 
 # What a machine without nvcc gets.
 add_executable(mantissa_without_cuda)

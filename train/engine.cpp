@@ -1,6 +1,8 @@
 #include "train/engine.h"
 
 #include <algorithm>
+#include <cstring>
+#include <map>
 
 #include "core/check.h"
 #include "core/device_runtime.h"
@@ -29,6 +31,8 @@ void validate(const EngineOptions& options) {
   options.optimizer.validate();
   options.loss_scale.validate();
   require(options.z_loss >= 0 && options.z_loss <= 1, "`z_loss` must be from 0 to 1, not {}", options.z_loss);
+  require(options.balance_loss >= 0 && options.balance_loss <= 10,
+          "`balance_loss` must be from 0 to 10, not {}", options.balance_loss);
   require(options.micro_batch >= 0, "`micro_batch` must be at least 1, not {}", options.micro_batch);
   require(options.max_skips_in_a_row >= 1, "`max_skips_in_a_row` must be at least 1, not {}",
           options.max_skips_in_a_row);
@@ -44,11 +48,37 @@ double bytes_of_weights(const Module& model, const EngineOptions& options, int r
   for (const Parameter* parameter : model.parameters()) {
     const double frozen = (parameter->is_packed() ? 0.5 : static_cast<double>(size_of(compute))) /
                           (layout.shard == Shard::full ? slices : 1);
-    bytes +=
-        (parameter->is_frozen() ? frozen : each) *
-        static_cast<double>(local_shape(*parameter, 0, static_cast<int>(layout.tensor_parallel)).elements());
+    const auto parts =
+        static_cast<int>(is_split(*parameter, layout.splits_stream()) ? layout.tensor_parallel : 1);
+    // An expert's slices are fewer by as much as its holders are, unless it is not sharded.
+    const int64_t holders =
+        parameter->is_in_expert() && layout.shard == Shard::none ? layout.expert_parallel : 1;
+    bytes += (parameter->is_frozen() ? frozen : each) *
+             static_cast<double>(local_shape(*parameter, 0, parts).elements()) / static_cast<double>(holders);
   }
-  return bytes;
+  return bytes / static_cast<double>(layout.pipeline_parallel);
+}
+
+// Adds the layers that the other ranks of `ranks` have measured, and puts all in the model's order.
+std::vector<LayerRounding> with_those_of(const Communicator& ranks, const std::vector<LayerRounding>& own,
+                                         const std::vector<Parameter*>& weights) {
+  std::string text;
+  for (const auto& [layer, operands] : own)
+    text.append(layer).append(1, '\0').append(reinterpret_cast<const char*>(&operands), sizeof operands);
+  std::map<std::string, LayerRounding> found;
+  for (const std::string& other : ranks.host_all_gather(text)) {
+    for (size_t at = 0; at < other.size();) {
+      LayerRounding layer{other.c_str() + at};
+      std::memcpy(&layer.operands, other.data() + (at += layer.layer.size() + 1), sizeof layer.operands);
+      at += sizeof layer.operands;
+      found.try_emplace(layer.layer, layer);
+    }
+  }
+  std::vector<LayerRounding> all;
+  for (const Parameter* weight : weights) {
+    if (const auto layer = found.extract(layer_name(*weight))) all.push_back(layer.mapped());
+  }
+  return all;
 }
 
 }  // namespace
@@ -90,6 +120,11 @@ Evaluation Engine::evaluate(const Batch& batch, const LossFunction& loss) {
 std::vector<LayerRounding> Engine::measure_rounding(const Batch& batch, const LossFunction& loss) {
   RoundingObserver observer;
   Trainer::run_on(device(), [&] { trainer_->observe_passes(batch, loss, observer); });
+  // Other stages, and other ranks' experts, have layers that this rank lacks.
+  for (const MeshAxis axis : {MeshAxis::expert, MeshAxis::pipeline}) {
+    if (const Communicator* ranks = trainer_->shards().mesh.others_along(axis))
+      observer.layers = with_those_of(*ranks, observer.layers, trainer_->parameters());
+  }
   return observer.layers;
 }
 

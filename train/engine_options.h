@@ -18,7 +18,9 @@ namespace mantissa {
 struct EngineOptions {
   Precision precision{};
   OptimizerOptions optimizer{};
-  int64_t micro_batch = 0;        // the most samples in one forward pass on one rank; 0 for no limit
+  // The most samples in one forward pass on one rank. With 0 there is no limit, except that a pipeline makes
+  // up to four micro-batches for each of its ranks.
+  int64_t micro_batch = 0;
   uint64_t seed = 1;              // of starting values, dropout and stochastic rounding
   LossScaleOptions loss_scale{};  // for precisions that scale the loss
   // How many skipped steps in a row make `step` throw `Diverged`. The default lets the loss scale fall from
@@ -40,6 +42,10 @@ struct EngineOptions {
   // Each `cross_entropy` also trains against this times the squared log-sum-exp of its logits, which keeps
   // them from drifting (Chowdhery and others, PaLM, 2022). Reported losses leave that term out.
   double z_loss = 0;
+  // The weight of the loss that keeps each layer of experts evenly loaded (Fedus and others, Switch
+  // Transformers, 2021). It is taken for each sequence, so no layout changes it. Reported losses leave it
+  // out.
+  double balance_loss = 0.01;
 };
 
 // Runs the model on a micro-batch and returns its loss. The engine may call it more than once for the same

@@ -1,5 +1,7 @@
 #include "train/first_non_finite.h"
 
+#include <algorithm>
+
 #include "autograd/forward_context.h"
 #include "core/check.h"
 
@@ -22,11 +24,13 @@ std::string first_in(const ModelShards& shards, FunctionRef<Tensor(const FlatUni
 }  // namespace
 
 std::string first_non_finite_among(const Communicator& ranks, const std::string& own) {
-  for (int rank = 0; const std::string& text : ranks.host_all_gather(own)) {
-    if (!text.empty()) return ranks.size() == 1 ? text : fmt::format("{} on rank {}", text, rank);
-    ++rank;
-  }
-  return {};
+  const std::vector<std::string> texts = ranks.host_all_gather(own);
+  // Forward comes before any backward, although an earlier stage sees only the gradient that follows from it.
+  auto first = std::ranges::find_if(
+      texts, [](const std::string& text) { return !text.empty() && !text.starts_with("the gradient"); });
+  if (first == texts.end()) first = std::ranges::find_if_not(texts, &std::string::empty);
+  if (first == texts.end()) return {};
+  return ranks.size() == 1 ? *first : fmt::format("{} on rank {}", *first, first - texts.begin());
 }
 
 std::string non_finite_weight(const ModelShards& shards) {

@@ -123,7 +123,7 @@ void Monitor::attention(const Tensor& qkv, const kernels::AttentionSpec& spec) {
 void Monitor::sum_squares(FunctionRef<Tensor(size_t, const FlatUnit::Segment&)> values,
                           FunctionRef<void(LayerStats&, double)> add) {
   for (size_t unit = 0; unit < shards_.units.size(); ++unit) {
-    const bool counts = shards_.mesh.counts(placement_of(shards_.units[unit]));
+    const bool counts = shards_.units[unit].counts();
     for (const FlatUnit::Segment& segment : shards_.units[unit].segments) {
       const bool has_any = counts && shards_.units[unit].overlap(segment).count > 0;
       add(*layer_of(*segment.parameter), has_any ? kernels::sum_of_squares(values(unit, segment)).item() : 0);
@@ -141,7 +141,15 @@ void Monitor::measure_gradients_and_weights(double unscale) {
       [](LayerStats& layer, double squares) { layer.weight_norm = layer.weight_norm.value_or(0) + squares; });
 }
 
+// Every rank must have the same figures, even for layers that it does not hold.
+void Monitor::expect_update_norms() {
+  for (LayerStats& layer : layers_) {
+    if (layer.weight_norm) layer.update_norm = 0;
+  }
+}
+
 void Monitor::measure_update(FunctionRef<void()> update) {
+  expect_update_norms();
   const std::vector<FlatUnit>& units = shards_.units;
   std::vector<Tensor> moves(units.size());
   std::ranges::transform(units, moves.begin(),
@@ -155,6 +163,7 @@ void Monitor::measure_update(FunctionRef<void()> update) {
 }
 
 void Monitor::measure_last_update(const Optimizer& optimizer) {
+  expect_update_norms();
   sum_squares(
       [&](size_t /*unit*/, const auto& segment) { return optimizer.last_direction(*segment.parameter); },
       [](LayerStats& layer, double squares) { layer.update_norm = layer.update_norm.value_or(0) + squares; });

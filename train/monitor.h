@@ -56,6 +56,7 @@ class Monitor final : public LinearObserver {
 
  private:
   LayerStats* layer_of(const Parameter& parameter);
+  void expect_update_norms();
   // Calls `add` with the layer and the sum of squares of each part of a parameter that this rank counts.
   void sum_squares(FunctionRef<Tensor(size_t unit, const FlatUnit::Segment&)> values,
                    FunctionRef<void(LayerStats&, double)> add);

@@ -1,10 +1,18 @@
 #pragma once
 
 #include <functional>
+#include <string>
+#include <vector>
 
 #include "core/tensor.h"
 
 namespace mantissa {
+
+// How many of a step's tokens each expert of a layer got.
+struct ExpertLoad {
+  std::string layer;
+  std::vector<int64_t> tokens;
+};
 
 // The results of one step, the same on every rank. Reading any but `step` and `lr` waits for the device to
 // finish the step.
@@ -18,6 +26,7 @@ class StepReport {
   bool skipped() const;
   int64_t skipped_steps() const;  // so far
   int64_t skips_in_a_row() const;
+  const std::vector<ExpertLoad>& expert_loads() const { return expert_loads_; }  // empty for a dense model
 
  private:
   friend class Trainer;
@@ -28,6 +37,7 @@ class StepReport {
   double lr_;
   int64_t samples_before_ = 0, scale_commits_before_ = 0;  // where the run returns to if the step is held
   std::function<const std::byte*()> state_;
+  std::vector<ExpertLoad> expert_loads_;
 };
 
 }  // namespace mantissa

@@ -1,12 +1,13 @@
 #include "train/trainer.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
-#include <map>
 #include <utility>
 
 #include "autograd/node.h"
+#include "autograd/ops.h"
 #include "core/check.h"
 #include "core/device_runtime.h"
 #include "kernels/cpu/team.h"
@@ -21,41 +22,9 @@ namespace {
 
 constexpr LossScaleOptions kNoLossScale{.initial = 1, .min = 1, .max = 1};
 
-float assumed_count(const Batch& batch) { return static_cast<float>(terms_in(batch)); }
+float assumed_count(const HeldBatch& batch) { return static_cast<float>(batch.terms()); }
 
 }  // namespace
-
-// Lets a micro-batch's ops gather sharded weights, from its forward until it is destroyed.
-class Trainer::Pass : NonCopyable {
- public:
-  Pass(Trainer& trainer, const MicroBatches& parts, int64_t index, const ForwardContext& shared)
-      : context(parts.placed(shared, index)), weights_(trainer.shards_->weights) {
-    context.random.seed = trainer.options.seed;
-    context.random.step = trainer.steps;
-    // Reusing the last pass's order of collectives keeps results bit-identical only if all passes use the
-    // same layers, which `cuda_graph` promises.
-    if (trainer.options.cuda_graph && trainer.device != Device::cpu &&
-        !trainer.shards_->gradients.keeps_all())
-      trainer.shards_->collectives.begin_pass(context.precision.records_amax);
-    weights_.begin_pass(context.precision.records_amax);
-  }
-  ~Pass() { weights_.end_pass(); }
-
-  // Runs ops in the micro-batch's context.
-  void run(FunctionRef<void()> ops) const {
-    const Autocast autocast(context.precision.plan->precision().compute);
-    const ContextScope scope(context);
-    ops();
-  }
-
-  ForwardContext context;
-  // What waits for backward, in training.
-  std::optional<Tape> tape;
-  std::optional<Loss> terms;
-
- private:
-  WeightGathers& weights_;
-};
 
 Trainer::Trainer(const World& world, Module& model, const EngineOptions& options, Device device)
     : options(options),
@@ -66,13 +35,18 @@ Trainer::Trainer(const World& world, Module& model, const EngineOptions& options
       parameters_(model.parameters()),
       shards_(ModelShards::of(model, world, options.layout, options.precision.compute, options.seed, device,
                               options.optimizer.state)),
-      mesh_(shards_->mesh) {
+      mesh_(shards_->mesh),
+      // Reusing the last pass's order of collectives keeps results bit-identical only if all passes use the
+      // same layers, which `cuda_graph` promises.
+      passes_(*shards_, options.cuda_graph && device != Device::cpu && !shards_->gradients.keeps_all() &&
+                            !options.layout.runs_in_lockstep()),
+      loads_(parameters_) {
   if (options.precision.is_qat())
     export_plan_.emplace(options.precision.at_end(), model.parameters(), device);
   // A CUDA graph needs a single rank, because several ranks' hosts communicate in the middle of a step. It
   // also rules out a user's quantiser, which may run on the host, and rounded attention, which makes its mask
-  // there.
-  if (options.cuda_graph && device != Device::cpu && world.size() == 1 &&
+  // there, and experts, whose tokens are counted there.
+  if (options.cuda_graph && device != Device::cpu && world.size() == 1 && !loads_.has_experts() &&
       !options.precision.has_quantizer() && !options.precision.attention.rounds())
     graph.emplace(device);
 }
@@ -81,7 +55,7 @@ void Trainer::run_on(Device device, FunctionRef<void()> body) {
   device == Device::cpu ? cpu::with_team(body) : body();
 }
 
-StepReport Trainer::step(const Batch& batch, const LossFunction& loss, const StepWatch& watch) {
+StepReport Trainer::step(const HeldBatch& batch, const LossFunction& loss, const StepWatch& watch) {
   const double lr = options.optimizer.lr(steps + 1);
   require(std::isfinite(lr) && lr >= 0, "the learning rate of step {} is {}", steps + 1, lr);
   ModelShards& own = shards();
@@ -97,16 +71,16 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss, const Ste
   }
   const auto settling = GridSettling::Step::of(options.precision, options.optimizer.lr, steps + 1);
   control.begin_step({static_cast<uint64_t>(steps), lr, settling.pull_rate, watch.limits});
-  const auto queue = [&](const Batch& whole) { queue_step(whole, loss, settling, watch.monitor); };
+  const auto queue = [&](const HeldBatch& held) { queue_step(held, loss, settling, watch.monitor); };
   if (graph && watch.monitor == nullptr && !kernels::Profiling::is_on()) {
-    check_batch(batch);
     plan.forget_weights();
-    graph->run(batch, GridSettling::Step::kKinds * plan.last_change() + settling.kind(), queue);
+    graph->run(batch.rows, GridSettling::Step::kKinds * plan.last_change() + settling.kind(), queue);
   } else {
     queue(batch);
   }
   scales.commit(control.loss_scales(), control.held());
   StepReport report(steps + 1, lr, control.state());
+  if (loads_.has_experts()) report.expert_loads_ = loads_.over(mesh_.world());
   report.samples_before_ = samples;
   report.scale_commits_before_ = scales.commits() - 1;
   for (size_t unit = 0; unit < own.units.size(); ++unit) own.weights.refresh(unit);
@@ -118,18 +92,22 @@ StepReport Trainer::step(const Batch& batch, const LossFunction& loss, const Ste
   if (most_skips >= options.max_skips_in_a_row && report.skipped() && !report.held())
     give_up(report, batch, loss);
   ++steps;
-  samples += batch.samples();
+  samples += batch.samples;
   return report;
 }
 
 // The part of a step that a CUDA graph can capture. A replay skips this code, so it must change no host state
 // that a later step reads.
-void Trainer::queue_step(const Batch& batch, const LossFunction& loss, const GridSettling::Step& settling,
+void Trainer::queue_step(const HeldBatch& batch, const LossFunction& loss, const GridSettling::Step& settling,
                          Monitor* monitor) {
   ScaleTable& scales = plan.scales();
-  const Tensor totals = accumulate(batch, loss,
-                                   {.random = {.step_on_device = graph ? &control.inputs()->step : nullptr},
-                                    .hooks = {.observer = monitor}});
+  // Tensor-parallel ranks route the same tokens.
+  const bool counts_loads = loads_.has_experts() && mesh_.group(MeshAxis::tensor).rank() == 0;
+  if (counts_loads) loads_.clear();
+  const Tensor totals =
+      accumulate(batch, loss,
+                 {.random = {.step_on_device = graph ? &control.inputs()->step : nullptr},
+                  .hooks = {.observer = monitor, .routed = counts_loads ? &loads_.count : nullptr}});
   plan.forget_weights();
   if (options.keep_zeros) mask_gradients_of_zeros();
   shards_->add_gradient_squares(totals.slice(2, 1));
@@ -149,7 +127,7 @@ void Trainer::queue_step(const Batch& batch, const LossFunction& loss, const Gri
 }
 
 // The factor that turns the summed gradients into means, given the whole batch's totals.
-double Trainer::unscale_factor(const Batch& batch, const Tensor& totals) const {
+double Trainer::unscale_factor(const HeldBatch& batch, const Tensor& totals) const {
   const double count = totals.slice(1, 1).item();
   return assumed_count(batch) / (count > 0 ? count : 1) / control.read_state().loss_scale;
 }
@@ -180,17 +158,20 @@ double Trainer::dry_run(const Batch& batch, const LossFunction& loss, Monitor& m
 std::vector<float> Trainer::losses_by_sample(const Batch& batch, const LossFunction& loss) {
   const NoTape not_training;
   begin_passes(plan);
-  const Tensor losses = Tensor::zeros({batch.samples()}, DType::fp32, device);
-  for_each_forward(batch, 1, plan, [&](const Batch& sample) {
-    const Tensor mean = loss(sample).mean().value().flat();
-    if (mesh_.counts(kBatchPlacement)) losses.slice(current_context().random.first_sample, 1).copy_from(mean);
+  const Tensor sums = Tensor::zeros({2, batch.samples()}, DType::fp32, device);
+  forward_only(batch, loss, {.precision = {&plan}}, 1, [&](const Loss& terms) {
+    const int64_t sample = current_context().random.first_sample;
+    sums.flat().slice(sample, 1).copy_from(terms.sum().value().flat());
+    sums.flat().slice(batch.samples() + sample, 1).copy_from(terms.count().flat());
   });
-  shards_->collectives.rest();
-  mesh_.world().all_reduce_sum(losses);
-  return losses.to_floats();
+  mesh_.world().all_reduce_sum(sums);
+  std::vector<float> losses = sums.slice(0, 1).to_floats();
+  std::ranges::transform(losses, sums.slice(1, 1).to_floats(), losses.begin(),
+                         [](float sum, float count) { return sum / (count > 0 ? count : 1); });
+  return losses;
 }
 
-void Trainer::update(const kernels::StepEvidence& evidence, const Batch& batch,
+void Trainer::update(const kernels::StepEvidence& evidence, const HeldBatch& batch,
                      const GridSettling::Step& settling) {
   control.decide(evidence, assumed_count(batch));
   settling_->apply(settling, control.state(), options.keep_zeros);
@@ -214,26 +195,22 @@ Evaluation Trainer::evaluate(const Batches& batches, const LossFunction& loss) {
   begin_passes(in_force);
   std::array<double, 2> own{};
   std::string non_finite;
-  for (int64_t index = 0; index < batches.count && non_finite.empty(); ++index) {
-    for_each_forward(batches.at(index), options.micro_batch, in_force, [&](const Batch& part) {
-      const Loss terms = loss(part);
+  for (int64_t index = 0; index < batches.count; ++index) {
+    const Batch batch = batches.at(index);
+    forward_only(batch, loss, {.precision = {&in_force}}, options.micro_batch, [&](const Loss& terms) {
       own[0] += terms.sum().value().item();
       own[1] += terms.count().item();
-      // Run the micro-batch again to find the first non-finite tensor. Tensor-parallel ranks share its
-      // samples, so they must decide on that together.
-      if (!non_finite.empty() ||
-          mesh_.group(MeshAxis::tensor)
-                  .host_max(!std::isfinite(own[0]) || in_force.scales().has_met_non_finite() ? 1 : 0) == 0)
-        return;
-      current_context().hooks.first_non_finite = &non_finite;
-      loss(part).sum();
-      if (non_finite.empty()) non_finite = "the loss";
     });
+    const bool is_finite = std::isfinite(own[0]) && !in_force.scales().has_met_non_finite();
+    if (mesh_.world().host_max(is_finite ? 0 : 1) == 0) continue;
+    // Run the batch again to find the first non-finite tensor.
+    forward_only(batch, loss, {.precision = {&in_force}, .hooks = {.first_non_finite = &non_finite}},
+                 options.micro_batch, [](const Loss& /*terms*/) {});
+    if (!is_finite && non_finite.empty()) non_finite = "the loss";
+    own[0] = NAN;
+    break;
   }
-  shards_->collectives.rest();
   if (export_plan_) export_plan_->forget_weights();
-  if (!mesh_.counts(kBatchPlacement)) own = {};
-  if (in_force.scales().has_met_non_finite() || !non_finite.empty()) own[0] = NAN;
   std::array<double, 2> all{};
   for (const std::string& bytes :
        mesh_.world().host_all_gather({reinterpret_cast<const char*>(own.data()), sizeof own})) {
@@ -249,25 +226,37 @@ Evaluation Trainer::evaluate(const Batches& batches, const LossFunction& loss) {
 
 Optimizer& Trainer::optimizer() {
   if (optimizer_) return *optimizer_;
-  require(!shards().units.empty(), "every parameter of the model is frozen, so there is nothing to train");
-  double slices = 0;
+  require(!trained_parameters().empty(),
+          "every parameter of the model is frozen, so there is nothing to train");
+  double gradients = 0;
   for (const FlatUnit& unit : shards().units)
-    slices += static_cast<double>(unit.masters.elements() * sizeof(float));
-  const double gradients = options.layout.shard < Shard::gradients ? mesh_.group(MeshAxis::shard).size() : 1;
-  require_memory(device, gradients * slices + Optimizer::state_bytes(shards_->units, options.optimizer),
+    gradients += static_cast<double>(
+        (options.layout.shard < Shard::gradients ? unit.length : unit.masters.elements()) * sizeof(float));
+  require_memory(device, gradients + Optimizer::state_bytes(shards_->units, options.optimizer),
                  mesh_.world().ranks_on_node(), "training, for the gradients and the optimiser's state,",
                  "shard the model over more ranks, or make it smaller");
   shards_->gradients.clear();
-  settling_.emplace(shards_->units, plan, mesh_.group(MeshAxis::shard));
-  return optimizer_.emplace(shards_->units, options.optimizer,
-                            Optimizer::Ranks{mesh_.world(), mesh_.group(MeshAxis::shard)},
-                            options.precision.compute);
+  settling_.emplace(shards_->units, plan);
+  return optimizer_.emplace(shards_->units, options.optimizer, options.precision.compute);
 }
 
 std::vector<StateArray> Trainer::state_of(const Parameter& parameter) {
   std::vector<StateArray> arrays = optimizer().state_of(parameter);
   std::ranges::copy(settling_->state_of(parameter), std::back_inserter(arrays));
   return arrays;
+}
+
+std::vector<std::string> Trainer::state_names(const Parameter& parameter) const {
+  std::vector<std::string> names = Optimizer::state_names(parameter, options.optimizer);
+  if (GridSettling::has_state(parameter, options.precision))
+    names.insert(names.end(), GridSettling::kStateNames.begin(), GridSettling::kStateNames.end());
+  return names;
+}
+
+std::vector<const Parameter*> Trainer::trained_parameters() const {
+  std::vector<const Parameter*> trained;
+  std::ranges::remove_copy_if(parameters_, std::back_inserter(trained), &Parameter::is_frozen);
+  return trained;
 }
 
 ModelShards& Trainer::shards() {
@@ -292,62 +281,41 @@ void Trainer::begin_passes(PrecisionPlan& in_force) {
   shards().weights.quantize_slices(in_force);
 }
 
-// Runs this rank's share of the batch forward only, and calls `run` in each micro-batch's context.
-void Trainer::for_each_forward(const Batch& batch, int64_t most_samples, PrecisionPlan& in_force,
-                               FunctionRef<void(const Batch&)> run) {
-  const MicroBatches parts(batch, mesh_, most_samples, device);
-  for (int64_t index = 0; index < parts.count(); ++index)
-    Pass(*this, parts, index, {.precision = {&in_force}}).run([&] { run(parts.at(index)); });
+ForwardContext Trainer::in_this_step(ForwardContext context) const {
+  context.random.seed = options.seed;
+  context.random.step = steps;
+  return context;
+}
+
+void Trainer::forward_only(const Batch& batch, const LossFunction& loss, const ForwardContext& context,
+                           int64_t most_samples, FunctionRef<void(const Loss&)> take) {
+  passes_.run({MicroBatches(batch, mesh_, most_samples, device), loss, in_this_step(context), {}, take});
+  shards_->collectives.rest();
 }
 
 // Runs forward and backward, and leaves the batch's gradients in each unit's shard. Returns three numbers:
 // this rank's share of the loss sum and of the count, and a zero to which the caller adds the squared
 // gradient norm.
-Tensor Trainer::accumulate(const Batch& batch, const LossFunction& loss, ForwardContext context,
+Tensor Trainer::accumulate(const HeldBatch& batch, const LossFunction& loss, ForwardContext context,
                            int64_t most_samples) {
   if (context.precision.plan == nullptr) context.precision.plan = &plan;
   begin_passes(*context.precision.plan);
   shards_->gradients.clear();
   Tensor totals = Tensor::zeros({3}, DType::fp32, device);
-  const auto add_to = [&](int64_t total, const Tensor& term) {
-    if (mesh_.counts(kBatchPlacement))
-      kernels::binary(kernels::Binary::add, totals.slice(total, 1), term, totals.slice(total, 1));
+  const auto take = [&](const Loss& terms) {
+    kernels::binary(kernels::Binary::add, totals.slice(0, 1), terms.sum().value(), totals.slice(0, 1));
+    kernels::binary(kernels::Binary::add, totals.slice(1, 1), terms.count(), totals.slice(1, 1));
   };
+  const Tensor seed = control.backward_seed(assumed_count(batch));
+  if (loads_.has_experts() && options.balance_loss > 0)
+    context.balance_seed = (Var(seed) * static_cast<float>(options.balance_loss)).value();
   context.precision.records_amax = true;
   context.z_loss = static_cast<float>(options.z_loss);
   context.recomputes = options.layout.recompute;
   const MicroBatches parts(batch, mesh_, most_samples > 0 ? most_samples : options.micro_batch, device);
-  std::map<int64_t, Pass> open;
-  for (const auto [kind, index] : one_at_a_time(parts.count())) {
-    if (kind == PassAction::Kind::forward) {
-      forward(open.try_emplace(index, *this, parts, index, context).first->second, parts.at(index), loss,
-              index + 1 == parts.count());
-      continue;
-    }
-    Pass& pass = open.at(index);
-    pass.run([&] {
-      pass.terms->backward(*pass.tape, control.backward_seed(assumed_count(batch)));
-      shards_->gradients.end_pass();
-      add_to(0, pass.terms->sum().value());
-      add_to(1, pass.terms->count());
-    });
-    open.erase(index);
-  }
+  passes_.run({parts, loss, in_this_step(context), seed, take});
   shards_->gradients.finish();
   return totals;
-}
-
-void Trainer::forward(Pass& pass, const Batch& part, const LossFunction& loss, bool is_last) {
-  pass.run([&] {
-    pass.tape.emplace();
-    pass.terms = loss(part);
-    require(!options.layout.recompute || current_context().recomputable_stretches > 0,
-            "there is nothing to recompute; wrap the model's blocks in recomputable()");
-    open_recording()->gradient_is_complete = [this, is_last](const Parameter& parameter) {
-      shards_->gradient_is_complete(parameter, is_last);
-    };
-    pass.tape->close();
-  });
 }
 
 void Trainer::mask_gradients_of_zeros() {
@@ -363,7 +331,7 @@ void Trainer::mask_gradients_of_zeros() {
 
 // Throws `Diverged`. Unless a weight is non-finite, it first repeats the step's passes and checks every
 // tensor, to name the first non-finite one.
-void Trainer::give_up(const StepReport& report, const Batch& batch, const LossFunction& loss) {
+void Trainer::give_up(const StepReport& report, const HeldBatch& batch, const LossFunction& loss) {
   std::string non_finite = non_finite_weight(*shards_);
   if (non_finite.empty()) {
     accumulate(batch, loss, {.hooks = {.first_non_finite = &non_finite}});

@@ -8,6 +8,8 @@
 #include "optim/step_control.h"
 #include "parallel/model_shards.h"
 #include "train/engine_options.h"
+#include "train/expert_loads.h"
+#include "train/pass_runner.h"
 #include "train/step_graph.h"
 #include "train/step_report.h"
 
@@ -29,7 +31,7 @@ class Trainer : NonCopyable {
 
   static Trainer& of(Engine& engine);
 
-  StepReport step(const Batch& batch, const LossFunction& loss, const StepWatch& watch = {});
+  StepReport step(const HeldBatch& batch, const LossFunction& loss, const StepWatch& watch = {});
   // Whether the step passed its limits, or came after one that did. Reading that waits for the step.
   static bool was_held(const StepReport& report) { return report.held(); }
   // Returns to the moment before the first step that was held. Running it again gives the same bits.
@@ -52,6 +54,11 @@ class Trainer : NonCopyable {
   Optimizer& optimizer();
   // What is kept beside a trained parameter's masters: its update rule's arrays, and then OsciReset's.
   std::vector<StateArray> state_of(const Parameter& parameter);
+  // Their names, which ranks that do not hold the parameter know too.
+  std::vector<std::string> state_names(const Parameter& parameter) const;
+  const std::vector<Parameter*>& parameters() const { return parameters_; }
+  // All of the model's trained parameters, wherever they are held.
+  std::vector<const Parameter*> trained_parameters() const;
   ModelShards& shards();
   // Sets the counts of steps and samples on resuming. The optimiser's state must be restored first.
   void continue_from(int64_t step, int64_t sample);
@@ -64,25 +71,26 @@ class Trainer : NonCopyable {
   std::optional<StepGraph> graph;
 
  private:
-  class Pass;
-
-  void queue_step(const Batch& batch, const LossFunction& loss, const GridSettling::Step& settling,
+  void queue_step(const HeldBatch& batch, const LossFunction& loss, const GridSettling::Step& settling,
                   Monitor* monitor);
-  double unscale_factor(const Batch& batch, const Tensor& totals) const;
-  void update(const kernels::StepEvidence& evidence, const Batch& batch, const GridSettling::Step& settling);
+  double unscale_factor(const HeldBatch& batch, const Tensor& totals) const;
+  void update(const kernels::StepEvidence& evidence, const HeldBatch& batch,
+              const GridSettling::Step& settling);
   void begin_passes(PrecisionPlan& in_force);
-  void for_each_forward(const Batch& batch, int64_t most_samples, PrecisionPlan& in_force,
-                        FunctionRef<void(const Batch&)> run);
-  void forward(Pass& pass, const Batch& part, const LossFunction& loss, bool is_last);
-  Tensor accumulate(const Batch& batch, const LossFunction& loss, ForwardContext context,
+  ForwardContext in_this_step(ForwardContext context) const;
+  void forward_only(const Batch& batch, const LossFunction& loss, const ForwardContext& context,
+                    int64_t most_samples, FunctionRef<void(const Loss&)> take);
+  Tensor accumulate(const HeldBatch& batch, const LossFunction& loss, ForwardContext context,
                     int64_t most_samples = 0);
   void mask_gradients_of_zeros();
-  [[noreturn]] void give_up(const StepReport& report, const Batch& batch, const LossFunction& loss);
+  [[noreturn]] void give_up(const StepReport& report, const HeldBatch& batch, const LossFunction& loss);
 
   std::optional<PrecisionPlan> export_plan_;  // for validation, in quantisation-aware training
   std::vector<Parameter*> parameters_;
   std::shared_ptr<ModelShards> shards_;
   const Mesh& mesh_;
+  PassRunner passes_;
+  ExpertLoads loads_;
   std::optional<Optimizer> optimizer_;
   std::optional<GridSettling> settling_;
   std::optional<StepReport> last_report_;

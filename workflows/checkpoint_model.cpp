@@ -38,6 +38,9 @@ RunPlan plan_of(TrainConfig config, const std::filesystem::path& checkpoint) {
   require(!config.has_tokenizer() || is_taken(config.tokenizer()),
           "{} needs its run's tokenizer, but {} is gone; put it back", checkpoint, config.tokenizer());
   config.clear_tensor_parallel();
+  config.clear_pipeline_parallel();
+  config.clear_context_parallel();
+  config.clear_expert_parallel();
   config.clear_shard_group();
   config.clear_dropout();
   config.clear_teacher();

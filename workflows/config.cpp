@@ -25,12 +25,41 @@ constexpr int64_t kConfigVersion = 2;
 constexpr auto kModelFields =
     std::to_array<std::string_view>({"arch", "layers", "heads", "width", "context", "vocab"});
 // These affect how long, where or how visibly a run trains, but not what it trains.
-constexpr auto kIncidentalFields = std::to_array<std::string_view>(
-    {"steps",         "micro_batch",   "shard",          "shard_group",   "tensor_parallel", "recompute",
-     "gradient_wire", "device",        "threads",        "no_cuda_graph", "timeout",         "eval_every",
-     "eval_tokens",   "save_every",    "keep",           "keep_every",    "blocking_saves",  "report",
-     "monitor",       "save_operands", "precisions",     "seeds",         "within",          "epochs",
-     "cache_dir",     "vary",          "until_interval", "jobs",          "first_seed",      "token_cost"});
+constexpr auto kIncidentalFields = std::to_array<std::string_view>({"steps",
+                                                                    "micro_batch",
+                                                                    "shard",
+                                                                    "shard_group",
+                                                                    "tensor_parallel",
+                                                                    "recompute",
+                                                                    "gradient_wire",
+                                                                    "device",
+                                                                    "threads",
+                                                                    "no_cuda_graph",
+                                                                    "timeout",
+                                                                    "eval_every",
+                                                                    "eval_tokens",
+                                                                    "save_every",
+                                                                    "keep",
+                                                                    "keep_every",
+                                                                    "blocking_saves",
+                                                                    "report",
+                                                                    "monitor",
+                                                                    "save_operands",
+                                                                    "precisions",
+                                                                    "seeds",
+                                                                    "within",
+                                                                    "epochs",
+                                                                    "cache_dir",
+                                                                    "vary",
+                                                                    "until_interval",
+                                                                    "jobs",
+                                                                    "first_seed",
+                                                                    "token_cost",
+                                                                    "sequence_parallel",
+                                                                    "pipeline_parallel",
+                                                                    "virtual_stages",
+                                                                    "context_parallel",
+                                                                    "expert_parallel"});
 
 std::vector<const Field*> all_fields() {
   std::vector<const Field*> fields(TrainConfig::descriptor()->field_count());

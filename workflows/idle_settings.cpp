@@ -82,7 +82,7 @@ void note_settling(const TrainConfig& config, const std::vector<Precision>& prec
 
 void note_layout(const TrainConfig& config, const RunPlan& plan, Notes& notes) {
   const EngineOptions& engine = plan.run.engine;
-  const bool alone = engine.layout.batch_shares(plan.ranks) == 1;
+  const bool alone = engine.layout.gradient_ranks(plan.ranks) == 1;
   notes.idle_if(engine.layout.shard != Shard::none && engine.layout.slices(plan.ranks) == 1, "shard",
                 "there is only one rank to shard over");
   notes.idle_if(config.shard_group() > 0 && engine.layout.shard == Shard::none, "shard_group",
@@ -91,6 +91,10 @@ void note_layout(const TrainConfig& config, const RunPlan& plan, Notes& notes) {
                 "no gradients are summed between ranks");
   notes.idle_if(config.micro_batch() > plan.workload().share(), "micro_batch",
                 "a rank's share of the batch is smaller");
+  notes.idle_if(config.sequence_parallel() && config.tensor_parallel() == 1, "sequence_parallel",
+                "`tensor_parallel` is 1");
+  notes.idle_if(config.virtual_stages() > 1 && config.pipeline_parallel() == 1, "virtual_stages",
+                "`pipeline_parallel` is 1");
   notes.idle_if(config.no_cuda_graph() && engine.device == Device::cpu, "no_cuda_graph",
                 "the run is on the CPU");
 }
@@ -167,6 +171,10 @@ std::vector<std::string> notes_on_idle_settings(const TrainConfig& config, const
   notes.idle_if(config.keep_zeros() && !config.has_init(), "keep_zeros", "a new model has no zeros to keep");
   notes.idle_if(config.sliding_window() > 0 && !has_window(plan.model), "sliding_window",
                 "no layer of this model slides");
+  const bool is_dense = plan.model.experts.count == 0;
+  notes.idle_if(config.has_active_experts() && is_dense, "active_experts", "the model has no `experts`");
+  notes.idle_if(config.balance_loss() != TrainConfig().balance_loss() && is_dense, "balance_loss",
+                "the model has no `experts`");
   note_schedule(config, precisions, notes);
   note_settling(config, precisions, notes);
   note_layout(config, plan, notes);

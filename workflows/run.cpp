@@ -61,6 +61,15 @@ RunSettings checked_settings(const World& world, TrainingTask& task, const RunOp
   return settings;
 }
 
+// Reading only this rank's share keeps a step's work from growing with the whole batch, and so with the
+// ranks.
+HeldBatch batch_to_hold(TrainingTask& task, int64_t sample, const Mesh& mesh) {
+  const int64_t samples = task.batch_size();
+  if (samples == 0) return task.batch_from(sample);
+  const auto [first, count] = HeldBatch::needed_of(samples, mesh);
+  return {task.samples_from(sample + first, count), first, samples};
+}
+
 double median(std::vector<double> values) {
   if (values.empty()) return NAN;
   std::ranges::sort(values);
@@ -83,6 +92,11 @@ RunSettings free_settings(const RunOptions& options) {
           {"--shard", std::string(name_of(engine.layout.shard))},
           {"--shard-group", fmt::to_string(engine.layout.shard_group)},
           {"--tensor-parallel", fmt::to_string(engine.layout.tensor_parallel)},
+          {"--sequence-parallel", fmt::to_string(engine.layout.sequence_parallel)},
+          {"--pipeline-parallel", fmt::to_string(engine.layout.pipeline_parallel)},
+          {"--virtual-stages", fmt::to_string(engine.layout.virtual_stages)},
+          {"--context-parallel", fmt::to_string(engine.layout.context_parallel)},
+          {"--expert-parallel", fmt::to_string(engine.layout.expert_parallel)},
           {"--recompute", fmt::to_string(engine.layout.recompute)}};
 }
 
@@ -257,14 +271,14 @@ Run::Queued Run::queue_step() {
   const int64_t step = engine_.steps() + 1, first_sample = engine_.samples();
   std::optional<Queued> queued;
   const auto run = [&] {
-    const Batch batch = task_.batch_from(first_sample);
+    const HeldBatch batch = batch_to_hold(task_, first_sample, trainer_.shards().mesh);
     Trainer::run_on(engine_.device(), [&] {
       std::optional<Monitor> monitor;
       if (is_multiple(step, options_.monitor))
         monitor.emplace(task_.model(), trainer_.shards(), kMonitoredElements);
       const StepReport report =
           trainer_.step(batch, loss_, {detector_.limits_at(step), monitor ? &*monitor : nullptr});
-      queued = {report, first_sample, terms_in(batch),
+      queued = {report, first_sample, batch.terms(),
                 monitor ? monitor->finish(engine_.device()) : std::vector<LayerStats>()};
     });
   };

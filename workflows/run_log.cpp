@@ -1,16 +1,32 @@
 #include "workflows/run_log.h"
 
+#include <algorithm>
 #include <fstream>
+#include <numeric>
 #include <utility>
 
 #include "analysis/run_record.h"
 #include "core/check.h"
+#include "core/host_device.h"
 #include "core/json.h"
 
 namespace mantissa {
 namespace {
 
 using Scalars = std::vector<std::pair<std::string, double>>;
+
+// A model with more experts than this logs all their loads only every few steps.
+constexpr int64_t kLoadsPerStep = 256;
+
+double busiest_over_mean(const std::vector<ExpertLoad>& loads) {
+  double most = 0;
+  for (const auto& [layer, tokens] : loads) {
+    const int64_t total = std::max<int64_t>(std::reduce(tokens.begin(), tokens.end()), 1);
+    most = std::max(most, static_cast<double>(std::ranges::max(tokens) * std::ssize(tokens)) /
+                              static_cast<double>(total));
+  }
+  return most;
+}
 
 Json to_json(const RoundingError& error) {
   return {{"underflow", error.share(error.underflowed)},
@@ -58,6 +74,13 @@ void RunLog::add_step(const StepReport& report, double step_ms, double tokens_pe
                   {"lr", report.lr()},     {"loss_scale", report.loss_scale()},
                   {"step_ms", step_ms},    {"tokens_per_s", tokens_per_s}};
   Json line{{"step", report.step()}, {"skipped", report.skipped()}};
+  if (const std::vector<ExpertLoad>& loads = report.expert_loads(); !loads.empty()) {
+    scalars.emplace_back("max_expert_load", busiest_over_mean(loads));
+    const int64_t every = ceil_div(std::ssize(loads) * std::ssize(loads[0].tokens), kLoadsPerStep);
+    for (const auto& [layer, tokens] : loads) {
+      if ((report.step() - 1) % every == 0) line["expert_load"][layer] = tokens;
+    }
+  }
   for (const auto& [key, value] : scalars) line[key] = value;
   metrics_.append(to_text(line) + "\n");
   scalars.emplace_back("skipped", report.skipped() ? 1 : 0);

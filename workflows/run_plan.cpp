@@ -3,6 +3,7 @@
 #include "core/check.h"
 #include "core/named_table.h"
 #include "core/text.h"
+#include "parallel/model_shards.h"
 #include "workflows/data_settings.h"
 #include "workflows/inputs.h"
 #include "workflows/precision_choice.h"
@@ -22,6 +23,9 @@ TransformerConfig new_model(const TrainConfig& config) {
   if (config.has_mlp_width()) model.mlp_width = config.mlp_width();
   if (config.has_tied_head()) model.tied_head = config.tied_head();
   model.sliding_window = config.sliding_window();
+  model.experts.count = config.experts();
+  model.experts.active = config.has_active_experts() ? config.active_experts()
+                                                     : std::min(model.experts.active, config.experts());
   return model;
 }
 
@@ -39,14 +43,25 @@ void require_agreement(const TrainConfig& config, const TransformerConfig& model
   check("`vocab`", config.has_vocab(), config.vocab(), model.vocab);
   check("`tied_head`", config.has_tied_head(), config.tied_head(), model.is_tied());
   check("`sliding_window`", config.has_sliding_window(), config.sliding_window(), model.sliding_window);
+  check("`experts`", config.has_experts(), config.experts(), model.experts.count);
+  check("`active_experts`", config.has_active_experts() && model.experts.count > 0, config.active_experts(),
+        model.experts.active);
 }
 
 Layout layout_of(const TrainConfig& config) {
   const std::string wire = lower_case(config.gradient_wire());
   require(wire == "fp32" || wire == "bf16", "`gradient_wire` takes fp32 or bf16, not '{}'",
           config.gradient_wire());
-  return {shard_named(config.shard()), config.shard_group(), config.tensor_parallel(), config.recompute(),
-          wire == "fp32" ? DType::fp32 : DType::bf16};
+  return {shard_named(config.shard()),
+          config.shard_group(),
+          config.tensor_parallel(),
+          config.recompute(),
+          wire == "fp32" ? DType::fp32 : DType::bf16,
+          config.pipeline_parallel(),
+          config.virtual_stages(),
+          config.sequence_parallel(),
+          config.context_parallel(),
+          config.expert_parallel()};
 }
 
 std::optional<LoraOptions> lora_of(const TrainConfig& config, const Precision& precision) {
@@ -76,6 +91,9 @@ DraftConfig draft_of(const TrainConfig& config, const TransformerConfig& model) 
                                         {config.qlora(), "`qlora`"},
                                         {config.has_teacher(), "`teacher`"},
                                         {config.tensor_parallel() > 1, "`tensor_parallel`"},
+                                        {config.pipeline_parallel() > 1, "`pipeline_parallel`"},
+                                        {config.context_parallel() > 1, "`context_parallel`"},
+                                        {config.expert_parallel() > 1, "`expert_parallel`"},
                                         {config.keep_zeros(), "`keep_zeros`"}})
     require(!is_set, "{} does not go with `draft_head`, which trains only the head; leave it out",
             with_settings(setting));
@@ -117,7 +135,8 @@ EngineOptions engine_options(const TrainConfig& config, Device device) {
       .device = device,
       .keep_zeros = config.keep_zeros(),
       .cuda_graph = !config.no_cuda_graph(),
-      .z_loss = config.z_loss()};
+      .z_loss = config.z_loss(),
+      .balance_loss = config.balance_loss()};
   // Assigned separately, because GCC 12 destroys nested members twice if a later initialiser throws.
   options.layout = layout_of(config);
   constexpr auto kStates =
@@ -152,6 +171,15 @@ RunOptions run_options(const TrainConfig& config, Device device) {
 }
 
 }  // namespace
+
+std::string describe_shape(const TransformerConfig& model, int64_t context) {
+  const ExpertsConfig& experts = model.experts;
+  return fmt::format(
+      "{}, {}, {}width {}, context {}; {} parameters", name_of(model.arch), counted(model.layers, "layer"),
+      experts.count > 0 ? fmt::format("{} of {} active, ", experts.active, counted(experts.count, "expert"))
+                        : "",
+      model.width, context, with_commas(std::llround(std::min(model.parameter_count(), 0x1p62))));
+}
 
 RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device, const ModelFolder* init)
     : ranks(ranks), run(run_options(config, device)), lora(lora_of(config, run.engine.precision)) {
@@ -193,7 +221,7 @@ RunPlan::RunPlan(const TrainConfig& config, int64_t ranks, Device device, const 
     require_same_tokens("`teacher`", *teacher, folder ? &*folder : nullptr);
     require_teacher_fits("`teacher`", *teacher, model.vocab, windows.context);
   }
-  run.engine.layout.validate(ranks, model.attention_heads().keys);
+  run.engine.layout.validate_for(ranks, sizes_of(model));
 }
 
 std::unique_ptr<LanguageModel> RunPlan::make_model() const {
@@ -243,6 +271,8 @@ RunSettings RunPlan::settings(const TrainConfig& config) const {
   add("--vocab", model.vocab);
   add("--tied-head", model.is_tied());
   add("--sliding-window", model.sliding_window);
+  add("--experts", model.experts.count);
+  if (model.experts.count > 0) add("--active-experts", model.experts.active);
   add("--dropout", model.dropout);
   add("the norms' epsilon", model.norm_epsilon);
   add("the activation", static_cast<int>(model.activation));

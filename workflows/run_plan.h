@@ -13,6 +13,9 @@ namespace mantissa {
 // The setting under which a LoRA run records its base model.
 constexpr const char* kFrozenBase = "the frozen base";
 
+// As in "llama, 4 layers, width 128, context 64; 834,304 parameters".
+std::string describe_shape(const TransformerConfig& model, int64_t context);
+
 // A validated config, in the library's option types. Making one allocates no model and reads no data.
 struct RunPlan {
   // `init` is the config's model folder, if the caller has opened it already.

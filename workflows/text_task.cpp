@@ -17,6 +17,7 @@
 #include "models/draft_folder.h"
 #include "models/family.h"
 #include "models/hf/qat_scales.h"
+#include "nn/stage_call.h"
 #include "parallel/together.h"
 #include "precision/fixed_grid.h"
 #include "precision/packed_weight.h"
@@ -124,7 +125,7 @@ bool TextInputs::depends_on(std::string_view field, const TrainConfig& config) {
   // The folder that stands for a tokenizer holds the new model's shape too.
   constexpr auto kOfModel =
       std::to_array<std::string_view>({"arch", "layers", "heads", "kv_heads", "width", "mlp_width", "context",
-                                       "tied_head", "sliding_window"});
+                                       "tied_head", "sliding_window", "experts", "active_experts"});
   return std::ranges::count(kOfData, field) > 0 ||
          (config.has_tokenizer() && std::ranges::count(kOfModel, field) > 0);
 }
@@ -155,7 +156,9 @@ TextTask::TextTask(TrainConfig config, const TextInputs& inputs, const World& wo
 
 Loss TextTask::loss(const Batch& batch) {
   if (draft_) return draft_->loss(batch);
-  if (!teacher_) return next_token_loss(*model_, batch);
+  // A pipeline's earlier stages never reach the loss, and so need no teacher.
+  const StageCall* stage = current_context().stage;
+  if (!teacher_ || (stage != nullptr && !stage->is_last())) return next_token_loss(*model_, batch);
   // The teacher goes first, so that its activations are gone before the student's are saved.
   const Logits taught = (*teacher_)(batch);
   return kl_divergence((*model_)(batch.inputs, sequences_of(batch)), taught, batch.targets);
@@ -213,16 +216,15 @@ std::string TextTask::describe_model() const {
       !draft_ ? ""
               : fmt::format("{} head of {} parameters, for a frozen ", name_of(draft_->head().config.kind),
                             with_commas(draft_->head().parameter_count()));
-  return head + fmt::format("{}, {}, width {}, context {}; {} parameters", name_of(plan_.model.arch),
-                            counted(plan_.model.layers, "layer"), plan_.model.width, plan_.windows.context,
-                            with_commas(std::llround(plan_.model.parameter_count())));
+  return head + describe_shape(plan_.model, plan_.windows.context);
 }
 
 std::string TextTask::describe_adapters() const {
   int64_t trained = 0, packed = 0, packed_bytes = 0;
   for (const Parameter* parameter : model_->parameters()) {
     if (!parameter->is_frozen()) trained += parameter->shape().elements();
-    if (!parameter->is_packed() || ParameterStorage::of(*parameter).is_gathered_per_use()) continue;
+    const ParameterStorage& storage = ParameterStorage::of(*parameter);
+    if (!parameter->is_packed() || storage.is_gathered_per_use() || !storage.is_here()) continue;
     packed += parameter->local_shape().elements();
     packed_bytes += ParameterStorage::of(*parameter).packed()->bytes();
   }
@@ -283,12 +285,13 @@ std::vector<std::string> TextTask::notes_on_data() const {
 std::string TextTask::describe_attention(Device device) const {
   const Heads heads = plan_.model.attention_heads();
   const EngineOptions& engine = plan_.run.engine;
-  const int64_t parts = engine.layout.tensor_parallel;
+  const int64_t parts = engine.layout.tensor_parallel * engine.layout.context_parallel;
   AttentionOptions options = layer_spec(plan_.model, 0).attention;
   options.document_starts = sequences_of(blank_batch(1, 1, inputs_.training.has_packed())).document_starts;
   return kernels::attention_path(
       {plan_.workload().pass(), plan_.windows.context}, engine.precision.compute,
-      attention_spec({heads.queries / parts, heads.keys / parts, heads.size}, options), device);
+      attention_spec({heads.queries / parts, std::max<int64_t>(heads.keys / parts, 1), heads.size}, options),
+      device);
 }
 
 std::vector<std::pair<std::string, std::string>> TextTask::describe() {

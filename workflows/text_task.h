@@ -34,6 +34,10 @@ class TextTask final : public TrainingTask {
 
   Module& model() override { return draft_ ? static_cast<Module&>(draft_->head()) : *model_; }
   Batch batch_from(int64_t sample) override { return prepared(samples_.from_sample(sample)); }
+  int64_t batch_size() override { return plan_.windows.batch; }
+  Batch samples_from(int64_t sample, int64_t count) override {
+    return prepared(samples_.from_sample(sample, count));
+  }
   Loss loss(const Batch& batch) override;
   Batches validation() override {
     return {validation_.batches.count,

@@ -25,6 +25,11 @@ class TrainingTask : NonCopyable {
   virtual Loss loss(const Batch& batch) = 0;
   virtual Batches validation() = 0;
 
+  // If every batch has one size, and sample n of the run is the same in any batch, override these two as
+  // well. Each rank then reads only its share of a step's samples.
+  virtual int64_t batch_size() { return 0; }
+  virtual Batch samples_from(int64_t sample, int64_t count) { return batch_from(sample).slice(0, count); }
+
   // Further means to measure at each validation, such as accuracy. They are logged as "val_NAME".
   virtual std::map<std::string, LossFunction> metrics() { return {}; }
   // Whatever affects the result and the engine does not know, such as the data. A resume refuses changes to

@@ -8,6 +8,7 @@
 #include "kernels/cpu/gemm_tiling.h"
 #include "kernels/cuda/cudnn_workspace.h"
 #include "models/family.h"
+#include "nn/experts.h"
 #include "optim/optimizer.h"
 #include "parallel/gradient_sums.h"
 #include "parallel/mpi_communicator.h"
@@ -47,12 +48,14 @@ class Sizes {
     memory.gradients =
         (work_.shards_gradients() ? work_.vector_elements() + matrices / work_.slices() : work_.elements()) *
         kFp32;
-    const double sequences = static_cast<double>(on_gpu() ? work_.share() : work_.batch);
+    const double sequences = static_cast<double>(work_.share());
     memory.activations = 2 * sequences * static_cast<double>(work_.context) * sizeof(int32_t);
     return memory;
   }
 
   Memory in_the_head(bool training) const {
+    if (!work_.has_head()) return {};
+    if (work_.layout.splits_stream()) return in_the_split_head();
     const double vocab = work_.head().outputs;
     const double most_rows =
         std::floor(static_cast<double>(Logits::chunk_on(device_)) * kFp32 / logits_ / vocab);
@@ -79,6 +82,19 @@ class Sizes {
     return memory;
   }
 
+  // The loss over a part of the vocabulary is composed of several ops, each with a result as large as the
+  // logits.
+  Memory in_the_split_head() const {
+    const double columns = work_.teacher ? static_cast<double>(work_.model.vocab) : work_.head().outputs;
+    const double rows =
+        std::clamp(std::floor(static_cast<double>(Logits::chunk_on(device_)) / 4 / columns), 1.0, tokens_);
+    return {.weights = gathered(keeps_head_ ? 0 : work_.head().elements() * compute_),
+            .gradients = work_.shards_gradients() && !work_.frozen ? work_.head().elements() * kFp32 : 0,
+            .activations = rows * columns * 4 * kFp32 +
+                           tokens_ * (saved_by_all_blocks() + own_width_ * (stream_ + compute_) +
+                                      2 * width_ * compute_)};
+  }
+
   // The peak comes in the MLP's backward, where the gradients before and after the activation are both live.
   Memory in_the_last_block(int capability) const {
     const double packed =
@@ -89,11 +105,11 @@ class Sizes {
         recipe_.input_gradient.rotation.size > 1 || recipe_.weight_gradient.rotation.size > 1 ? kFp32 : 0;
     const double saved = saved_by_all_blocks() + (work_.layout.recompute ? saved_by_a_block() : 0);
     const double transient =
-        width_ * (stream_ + (compute_ == stream_ ? 0 : compute_)) +
-        std::max((hidden_ + widest_) * compute_,
-                 widest_ * (packed + std::max(decoded(recipe_.input_gradient.left), rotated)) +
-                     width_ * (compute_ + decoded(recipe_.weight_gradient.right)));
-    const double tied = work_.model.is_tied() ? work_.head().elements() : 0;
+        own_width_ * (stream_ + (compute_ == stream_ ? 0 : compute_)) + gathered_in_backward() +
+        one_mlp_ * std::max((hidden_ + widest_) * compute_,
+                            widest_ * (packed + std::max(decoded(recipe_.input_gradient.left), rotated)) +
+                                width_ * (compute_ + decoded(recipe_.weight_gradient.right)));
+    const double tied = work_.model.is_tied() && !work_.stage ? work_.head().elements() : 0;
     const double open =
         tied + block_[3].elements() * static_cast<double>(1 + GradientSums::most_in_flight_on(device_));
     return {.weights = gathered(largest_ * (work_.travelling_bytes() + quantised_again())),
@@ -104,17 +120,19 @@ class Sizes {
 
   Memory in_a_forward_block() const {
     return {.activations = tokens_ * (3 * width_ * stream_ +
-                                      (2 * width_ + block_[0].outputs + widest_ + hidden_) * compute_)};
+                                      (2 * width_ + block_[0].outputs + one_mlp_ * (widest_ + hidden_) +
+                                       (has_experts_ ? 3 * work_.mlp_runs() * width_ : 0)) *
+                                          compute_)};
   }
 
   Memory in_the_largest_sum() const {
     if (work_.frozen) return {};
     const double largest = work_.slices() == 1 && work_.layout.tensor_parallel == 1 && !on_gpu()
                                ? work_.elements()
-                               : std::max(largest_, work_.head().elements());
+                               : std::max(largest_, table_);
     const bool narrow =
-        work_.layout.gradient_wire != DType::fp32 && work_.layout.batch_shares(work_.ranks) > 1;
-    const double round = on_gpu() || work_.ranks == 1
+        work_.layout.gradient_wire != DType::fp32 && work_.layout.gradient_ranks(work_.ranks) > 1;
+    const double round = on_gpu() || work_.ranks == work_.layout.pipeline_parallel
                              ? 0
                              : std::min(largest, static_cast<double>(kMpiRoundElements)) * kFp32 *
                                    (work_.ranks == 2 ? 0.5 : 1);
@@ -143,10 +161,11 @@ class Sizes {
         (work_.slices() > 1 || work_.has_lean_masters() ? 1 : 0) + (parts > 1 ? 2 * parts : 0);
     const double writing =
         std::min(gathering, parts) + (family_of(work_.model.arch).stores_transposed ? parts : 0);
-    return {.workspace =
-                kFp32 *
-                std::max(largest_ * std::max(gathering, writing),
-                         work_.slices() > 1 || work_.has_lean_masters() ? work_.head().elements() : 0)};
+    // Every rank gets each matrix, even of another stage.
+    const double copies = work_.slices() > 1 || work_.has_lean_masters() || work_.stage ? 1 : 0;
+    const double table = static_cast<double>(work_.model.vocab) * width_ *
+                         (work_.layout.splits_stream() ? 2 + copies / parts : copies);
+    return {.workspace = kFp32 * std::max(largest_ * std::max(gathering, writing), table)};
   }
 
   // Each CPU thread keeps a buffer for a tile of the GEMM's result, or for a panel of an operand.
@@ -175,9 +194,9 @@ class Sizes {
     const double matrices = work_.layers() * work_.block_elements() * frozen.packed_bytes.value_or(compute_) +
                             work_.table_elements() * compute_;
     double adapters = 0;
-    for (const Matrix& matrix : block_)
-      adapters +=
-          work_.layers() * static_cast<double>(frozen.adapter_rank) * (matrix.inputs + matrix.outputs);
+    for (size_t index = 0; const Matrix& matrix : block_)
+      adapters += (index++ < 2 ? 1 : work_.mlps_held()) * work_.layers() *
+                  static_cast<double>(frozen.adapter_rank) * (matrix.inputs + matrix.outputs);
     return {.weights = work_.vector_elements() * kFp32 +
                        matrices / (work_.shards_weights() ? work_.slices() : 1) +
                        (frozen.packed_bytes ? 0 : quantised_weights(training)),
@@ -221,7 +240,7 @@ class Sizes {
 
   double quantised_weights(bool training) const {
     const double blocks = work_.layers() * work_.block_elements();
-    const double head = work_.head().elements() * rounded_in_the_head(training);
+    const double head = work_.has_head() ? work_.head().elements() * rounded_in_the_head(training) : 0;
     if (work_.shards_weights())
       return (work_.travelling_bytes() == 1 ? blocks / work_.slices() : 0) + (keeps_head_ ? head : 0);
     return blocks * quantised_again() * (training ? orientations(recipe_.forward.right) : 1) + head;
@@ -232,7 +251,8 @@ class Sizes {
     if (!work_.shards_weights()) return 0;
     const double matrices =
         work_.layout.recompute ? 4 : static_cast<double>(WeightGathers::ahead_on(device_));
-    return in_use + work_.block_elements() * matrices / 4 * work_.travelling_bytes();
+    const double each = work_.layout.recompute || !has_experts_ ? work_.block_elements() / 4 : largest_;
+    return in_use + std::min(each, largest_) * matrices * work_.travelling_bytes();
   }
 
   // Bytes per token that a block saves for backward: each norm's input, each linear layer's packed input, and
@@ -245,15 +265,40 @@ class Sizes {
     const LayerSpec spec = layer_spec(work_.model, 0);
     const double head_inputs = spec.head_norms ? (block_[0].outputs + attended) / 2 : 0;
     const double other_norms =
-        (head_inputs + (spec.branch_norms ? 2 * width_ : 0)) * compute_ +
+        (head_inputs + (spec.branch_norms ? 2 * own_width_ : 0)) * compute_ +
         2 * kFp32 * head_inputs / static_cast<double>(work_.model.attention_heads().size);
-    return 2 * width_ * stream_ + other_norms + (4 + heads()) * kFp32 +
-           (2 * width_ + attended + hidden_) * packed + (block_[0].outputs + widest_ + result) * compute_;
+    // Under sequence parallelism, the layers that gather their input save this rank's tokens of it,
+    // unquantised.
+    const double normed = work_.layout.splits_stream() ? own_width_ * compute_ : width_ * packed;
+    const double in_mlp = hidden_ * packed + widest_ * compute_;
+    const double attention = static_cast<double>(work_.own_heads().columns() * work_.layout.context_parallel);
+    return 2 * own_width_ * stream_ + other_norms + (4 + heads()) * kFp32 + normed + attended * packed +
+           (attention + result) * compute_ +
+           (has_experts_ ? saved_by_experts(in_mlp, packed) : normed + in_mlp);
   }
 
+  // The router saves its input in FP32. Each of a token's experts saves its input, and its result for the
+  // router's gradient.
+  double saved_by_experts(double in_mlp, double packed) const {
+    const auto experts = static_cast<double>(work_.model.experts.count);
+    const double padding =
+        work_.mlps_held() * static_cast<double>(Experts::row_multiple_on(device_)) / 2 / tokens_;
+    return (own_width_ + experts) * kFp32 +
+           (work_.mlp_runs() + padding) * (width_ * (packed + compute_) + in_mlp + 5 * kFp32);
+  }
+
+  // Bytes per token of the whole tensors that backward makes from the ranks' tokens, or for the experts.
+  double gathered_in_backward() const {
+    return width_ * compute_ *
+           ((work_.layout.splits_stream() ? 2 : 0) + (has_experts_ ? work_.mlp_runs() : 0));
+  }
+
+  // A pipeline's rank holds several micro-batches, and the messages to and from its neighbours.
   double saved_by_all_blocks() const {
-    return work_.layout.recompute ? width_ * (work_.layers() * (stream_ + compute_) - compute_)
-                                  : work_.layers() * saved_by_a_block();
+    const double one = work_.layout.recompute
+                           ? own_width_ * std::max(work_.layers() * (stream_ + compute_) - compute_, 0.0)
+                           : work_.layers() * saved_by_a_block();
+    return work_.passes_held() * one + (work_.stage ? own_width_ * stream_ : 0);
   }
 
   double heads() const {
@@ -261,14 +306,13 @@ class Sizes {
   }
 
   double attention_workspace(int capability) const {
+    const Heads own = work_.own_heads();
     // Rounded attention holds about five arrays of one sequence's scores.
     if (work_.precision.attention.rounds())
-      return 5 * kFp32 * heads() * std::pow(static_cast<double>(work_.context), 2);
+      return 5 * kFp32 * static_cast<double>(own.queries) * std::pow(static_cast<double>(work_.context), 2);
     if (!on_gpu() || compute_ == kFp32) return 0;
-    const Heads all = work_.model.attention_heads();
-    const int64_t parts = work_.layout.tensor_parallel;
-    return cuda::estimate_backward_workspace(
-        {work_.pass(), work_.context, all.queries / parts, all.keys / parts, all.size}, capability);
+    return cuda::estimate_backward_workspace({work_.pass(), work_.context, own.queries, own.keys, own.size},
+                                             capability);
   }
 
   const Workload& work_;
@@ -281,14 +325,17 @@ class Sizes {
   double stream_ = work_.stream_bytes();
   double tokens_ = work_.pass_tokens();
   double width_ = work_.width();
+  double own_width_ = width_ * work_.stream_share();  // of the residual stream, for each of the `tokens_`
+  bool has_experts_ = work_.model.experts.count > 0;
+  // The share of the tokens that one MLP takes. Experts run one after another.
+  double one_mlp_ = has_experts_ ? work_.mlp_runs() / work_.mlps_held() : 1;
+  double table_ = work_.embeds() || work_.has_head() ? work_.head().elements() : 0;
   double widest_ = block_[2].outputs;
   double hidden_ = block_[3].inputs;
   double largest_ = std::ranges::max(block_, {}, &Matrix::elements).elements();
 };
 
-}  // namespace
-
-Memory training_memory(const Workload& work, Device device, int threads, int capability) {
+Memory on_one_rank(const Workload& work, Device device, int threads, int capability) {
   const Sizes sizes(work, device);
   Memory teacher;
   if (work.teacher) {
@@ -299,6 +346,15 @@ Memory training_memory(const Workload& work, Device device, int threads, int cap
          std::ranges::max({sizes.in_the_head(true), sizes.in_the_last_block(capability),
                            sizes.in_the_largest_sum(), sizes.in_the_update(), sizes.in_the_export()},
                           {}, &Memory::total);
+}
+
+}  // namespace
+
+Memory training_memory(const Workload& work, Device device, int threads, int capability) {
+  Memory fullest;
+  for (const Workload& own : work.on_critical_ranks())
+    fullest = std::ranges::max(fullest, on_one_rank(own, device, threads, capability), {}, &Memory::total);
+  return fullest;
 }
 
 double evaluation_bytes(const Workload& work, Device device) {

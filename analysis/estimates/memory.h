@@ -5,7 +5,7 @@
 
 namespace mantissa::estimates {
 
-// The bytes that one rank holds at its peak.
+// The bytes that the fullest rank holds at its peak.
 struct Memory {
   double weights = 0;  // the copies that GEMMs read: rounded, quantised and gathered
   double masters = 0;

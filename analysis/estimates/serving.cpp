@@ -31,21 +31,26 @@ void estimate(DecodingPass& pass, const TransformerConfig& model, double batch, 
   const QuantSpec weights = format_named(pass.weights), inputs = format_named(pass.activations);
   const double wide_peak = gpu.bf16 * 1e12,
                peak = inputs.element.packed() ? gpu.peak_for({{inputs}, {weights}}) : wide_peak;
-  const auto product = [&](const Matrix& matrix, double weight, double input, double rate) {
-    return seconds_for(2 * batch * matrix.elements(), rate,
-                       matrix.elements() * weight + batch * (matrix.inputs * input + matrix.outputs * 2),
-                       gpu);
+  const auto product = [&](const Matrix& matrix, double rows, double weight, double input, double rate) {
+    return seconds_for(2 * rows * matrix.elements(), rate,
+                       matrix.elements() * weight + rows * (matrix.inputs * input + matrix.outputs * 2), gpu);
   };
-  for (const Matrix& matrix : whole.block())
-    pass.seconds += whole.layers() * product(matrix, bytes_per_value(weights, matrix.inputs),
-                                             bytes_per_value(inputs, matrix.inputs), peak);
+  for (size_t index = 0; const Matrix& matrix : whole.block()) {
+    // A pass reads only the experts that its tokens chose.
+    const bool in_mlp = index++ >= 2;
+    const double rows = batch * (in_mlp ? whole.mlp_runs() : 1),
+                 read = in_mlp ? std::min(whole.mlps_held(), rows) : 1;
+    pass.seconds += whole.layers() * read *
+                    product(matrix, rows / read, bytes_per_value(weights, matrix.inputs),
+                            bytes_per_value(inputs, matrix.inputs), peak);
+  }
   const Heads heads = model.attention_heads();
   const double token = 2 * static_cast<double>(heads.key_columns()) *
                        bytes_per_value(cache_format_named(pass.kv_cache).spec.value_or(QuantSpec()),
                                        static_cast<double>(heads.size));
   const double keys = batch * keys_seen(model, context);
   pass.seconds +=
-      product(whole.head(), 2, 2, wide_peak) +
+      product(whole.head(), batch, 2, 2, wide_peak) +
       seconds_for(4 * keys * static_cast<double>(heads.query_columns()), wide_peak, keys * token, gpu);
   pass.bytes = serving_in(weights, model, gpu).weight_bytes +
                batch * static_cast<double>(context) * whole.layers() * token;
@@ -102,7 +107,8 @@ Serving serving_in(const QuantSpec& format, const TransformerConfig& model, cons
   const double gain_per_token = 2 * matrix.elements() / peak -
                                 (matrix.inputs * activation + matrix.outputs * wide) / (gpu.memory * 1e9);
   if (gain_per_token > 0)
-    serving.compute_bound_batch = std::ceil(matrix.elements() * weight / (gpu.memory * 1e9) / gain_per_token);
+    serving.compute_bound_batch = std::ceil(matrix.elements() * weight / (gpu.memory * 1e9) / gain_per_token *
+                                            whole.mlps_held() / whole.mlp_runs());
   return serving;
 }
 

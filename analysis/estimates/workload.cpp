@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "models/family.h"
 #include "optim/grid_settling.h"
 #include "optim/optimizer.h"
+#include "parallel/stages.h"
 #include "parallel/weight_gathers.h"
+#include "train/schedule.h"
 
 namespace mantissa::estimates {
 namespace {
@@ -25,8 +28,59 @@ Frozen Frozen::of(const ModelFolder& folder) {
 }
 
 int64_t Workload::share() const { return parts_of(batch, layout.batch_shares(ranks)); }
-int64_t Workload::passes() const { return micro_batch > 0 ? parts_of(share(), micro_batch) : 1; }
+int64_t Workload::passes() const { return parts_of(share(), layout.micro_batch_for(share(), micro_batch)); }
 int64_t Workload::pass() const { return parts_of(share(), passes()); }
+
+std::vector<Workload> Workload::on_critical_ranks() const {
+  const int64_t size = layout.pipeline_parallel;
+  if (size == 1 || stage) return {*this};
+  // A model that is too deep to build is cut evenly.
+  std::vector<double> blocks(size, layers() / static_cast<double>(size));
+  if (model.layers <= TransformerConfig::kMaxLayers) {
+    const std::vector<size_t> starts = cut_by_cost(LanguageModel::layer_costs(model), layout.stages());
+    std::ranges::fill(blocks, 0);
+    for (int64_t each = 0; each < layout.stages(); ++each)
+      blocks[each % size] += static_cast<double>(starts[each + 1] - starts[each]);
+    --blocks.back();  // the head
+  }
+  std::vector<Workload> all;
+  for (const int64_t rank : std::set<int64_t>{0, std::ranges::max_element(blocks) - blocks.begin(), size - 1})
+    all.emplace_back(*this).stage = {rank, blocks[rank], rank == 0, rank == size - 1};
+  return all;
+}
+
+double Workload::passes_held() const {
+  if (!stage) return 1;
+  return static_cast<double>(
+             tapes_held({layout.pipeline_parallel, layout.virtual_stages, passes()}, stage->rank)) /
+         static_cast<double>(layout.virtual_stages);
+}
+
+double Workload::slices() const {
+  const auto usual = static_cast<double>(layout.slices(ranks));
+  if (layout.expert_parallel == 1) return usual;
+  const double experts = layers() * expert_elements();
+  return elements() /
+         ((elements() - experts) / usual + experts / static_cast<double>(layout.expert_slices(ranks)));
+}
+
+double Workload::mlps(double with_experts) const {
+  if (model.experts.count == 0) return 1;
+  return share_with_experts() * with_experts + (1 - share_with_experts()) *
+                                                   static_cast<double>(model.mlp_units()) /
+                                                   static_cast<double>(model.expert_units());
+}
+
+double Workload::expert_elements() const {
+  const auto [qkv, attention_out, mlp_in, mlp_out] = block();
+  return (mlps_held() - mlps(0)) * (mlp_in.elements() + mlp_out.elements());
+}
+
+Heads Workload::own_heads() const {
+  const Heads all = model.attention_heads();
+  const int64_t parts = layout.tensor_parallel * layout.context_parallel;
+  return {all.queries / parts, std::max<int64_t>(all.keys / parts, 1), all.size};
+}
 
 double Workload::travelling_bytes() const {
   const OperandSpec& weight = precision.recipe.forward.right;
@@ -38,13 +92,14 @@ double Workload::travelling_bytes() const {
 }
 
 bool Workload::keeps_head_on(Device device) const {
-  return shards_weights() && model.is_tied() && !frozen && WeightGathers::keeps_tied_on(device);
+  return shards_weights() && model.is_tied() && (embeds() || has_head()) && !frozen &&
+         WeightGathers::keeps_tied_on(device);
 }
 
 std::array<Matrix, 4> Workload::block() const {
   const auto part = [&](int64_t size) { return static_cast<double>(parts_of(size, layout.tensor_parallel)); };
   const Heads heads = model.attention_heads();
-  const double hidden = part(model.mlp_units());
+  const double hidden = part(model.expert_units());
   return {{{part(heads.columns()), width()},
            {width(), part(heads.query_columns())},
            {static_cast<double>(layer_spec(model, 0).mlp_sections()) * hidden, width()},
@@ -52,14 +107,17 @@ std::array<Matrix, 4> Workload::block() const {
 }
 
 double Workload::block_elements() const {
-  double total = 0;
-  for (const Matrix& matrix : block()) total += matrix.elements();
-  return total;
+  const auto [qkv, attention_out, mlp_in, mlp_out] = block();
+  const double router = share_with_experts() * static_cast<double>(model.experts.count) * width();
+  return qkv.elements() + attention_out.elements() + router +
+         mlps_held() * (mlp_in.elements() + mlp_out.elements());
 }
 
 double Workload::table_elements() const {
-  return (model.is_tied() ? 1 : 2) * head().elements() +
-         (family_of(model.arch).learns_positions ? static_cast<double>(model.context) * width() : 0);
+  const int tables = (embeds() ? 1 : 0) + (has_head() && !(embeds() && model.is_tied()) ? 1 : 0);
+  return tables * head().elements() + (embeds() && family_of(model.arch).learns_positions
+                                           ? static_cast<double>(model.context) * width()
+                                           : 0);
 }
 
 double Workload::vector_elements() const {
@@ -69,10 +127,11 @@ double Workload::vector_elements() const {
              (spec.norm.kind == NormOptions::Kind::layer ? 2 : 1) +
          layers() * ((spec.head_norms ? 2 * static_cast<double>(model.attention_heads().size) : 0) +
                      (spec.qkv_bias ? qkv.outputs : 0) + (spec.attention_out_bias ? width() : 0) +
-                     (spec.mlp_bias ? mlp_in.outputs + width() : 0));
+                     (spec.mlp_bias ? mlps_held() * (mlp_in.outputs + width()) : 0));
 }
 
 double Workload::mean_keys() const {
+  if (model.sliding_window == 0) return static_cast<double>(context) / 2;
   // A model that is too deep to build is judged by its first layers.
   const int64_t counted = std::min<int64_t>(model.layers, 1200);
   const auto tokens = static_cast<double>(context);

@@ -4,6 +4,8 @@
 // are also needed for models that are far too large to build.
 
 #include <array>
+#include <cmath>
+#include <vector>
 
 #include "models/model_folder.h"
 #include "models/transformer_config.h"
@@ -32,6 +34,13 @@ struct Teacher {
   Frozen frozen;
 };
 
+// What one rank of a pipeline holds.
+struct StageShare {
+  int64_t rank;
+  double blocks;
+  bool embeds, has_head;
+};
+
 struct Workload {
   TransformerConfig model;
   Precision precision;
@@ -45,17 +54,34 @@ struct Workload {
   std::string optimizer = "adamw";
   OptimizerState state = OptimizerState::fp32;
   std::optional<Teacher> teacher{};
+  std::optional<StageShare> stage{};  // unset for the whole model
+
+  // The work of those of a pipeline's ranks that may be the fullest or the slowest, or else just this.
+  std::vector<Workload> on_critical_ranks() const;
 
   // The sequences that this rank takes in a step, the sequences in its largest micro-batch, and the number of
   // micro-batches.
   int64_t share() const;
   int64_t pass() const;
   int64_t passes() const;
-  double pass_tokens() const { return static_cast<double>(pass()) * static_cast<double>(context); }
+  // The tokens of a micro-batch that this rank's split layers take, and the share of them in its residual
+  // stream.
+  double pass_tokens() const { return static_cast<double>(pass()) * positions(); }
+  double positions() const {
+    return std::ceil(static_cast<double>(context) / static_cast<double>(layout.context_parallel));
+  }
+  double stream_share() const {
+    return layout.splits_stream() ? 1 / static_cast<double>(layout.tensor_parallel) : 1;
+  }
+  // The most micro-batches that it holds at once, counted as if each had passed all its blocks.
+  double passes_held() const;
 
-  double layers() const { return static_cast<double>(model.layers); }
+  double layers() const { return stage ? stage->blocks : static_cast<double>(model.layers); }
+  bool embeds() const { return !stage || stage->embeds; }
+  bool has_head() const { return !stage || stage->has_head; }
   double width() const { return static_cast<double>(model.width); }
-  double slices() const { return static_cast<double>(layout.slices(ranks)); }
+  // By how much sharding divides this rank's elements. Experts may have fewer slices than the rest.
+  double slices() const;
   double compute_bytes() const { return static_cast<double>(size_of(precision.compute)); }
   double logit_bytes() const { return static_cast<double>(size_of(precision.logits)); }
   double stream_bytes() const { return static_cast<double>(size_of(precision.residual)); }
@@ -68,8 +94,20 @@ struct Workload {
   bool keeps_head_on(Device device) const;
 
   // This rank's tensor-parallel parts of a block's matrices, in the order in which forward uses them.
+  // The last two are an expert's, if there are experts.
   std::array<Matrix, 4> block() const;
-  Matrix head() const { return {static_cast<double>(model.vocab), width()}; }
+  // How many times the mean block runs those two for a token, and how many of them it has on this rank.
+  double mlp_runs() const { return mlps(static_cast<double>(model.experts.active)); }
+  double mlps_held() const {
+    return mlps(static_cast<double>(model.experts.count) / static_cast<double>(layout.expert_parallel));
+  }
+  double share_with_experts() const {
+    return static_cast<double>(model.layers_with_experts()) / static_cast<double>(model.layers);
+  }
+  double expert_elements() const;
+  Matrix head() const { return {std::ceil(static_cast<double>(model.vocab) * stream_share()), width()}; }
+  // The query and key heads that this rank attends with.
+  Heads own_heads() const;
   // Element counts on this rank before sharding: for one block's matrices, for the embeddings and the head,
   // and for the norms and biases.
   double block_elements() const;
@@ -87,6 +125,8 @@ struct Workload {
   // The bytes that this rank keeps beside its masters, if they are held in `form`: the optimiser's, and
   // OsciReset's.
   double state_bytes(OptimizerState form) const;
+  // The mean over the blocks of a count that is 1 for a dense MLP, weighted by its width.
+  double mlps(double with_experts) const;
 };
 
 // The bytes that a value takes in `format`, including its share of the scales, in rows of `row_length`.

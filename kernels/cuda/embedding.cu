@@ -44,10 +44,11 @@ struct Span {
   uint32_t inverted_first, last;
 };
 
-__global__ void find_spans_kernel(Ids ids, int64_t tokens, Span* spans) {
+__global__ void find_spans_kernel(Ids ids, int64_t tokens, bool skips_negative_ids, Span* spans) {
   const int64_t token = thread_number();
   if (token >= tokens) return;
   const int32_t id = ids.values[token];
+  if (id < 0 && skips_negative_ids) return;
   if (!ids.is_valid(id))
     return report(ids.stray, {StrayIndex::Kind::id, id, static_cast<int32_t>(token), ids.vocabulary});
   raise_to(&spans[id].inverted_first, ~static_cast<uint32_t>(token));
@@ -94,6 +95,44 @@ __global__ void embed_backward_kernel(MatrixGrid grid, Values gradient, Ids ids,
   table.store(id * grid.columns + place.column, place.count, total);
 }
 
+// Whether the id at `place` names a row. One beyond the table is reported.
+__device__ bool names_a_row(const Ids& ids, int64_t place) {
+  const int32_t id = ids.values[place];
+  if (id >= ids.vocabulary)
+    report(ids.stray, {StrayIndex::Kind::id, id, static_cast<int32_t>(place), ids.vocabulary});
+  return ids.is_valid(id);
+}
+
+__global__ void sum_rows_kernel(MatrixGrid grid, Values table, Ids ids, int64_t terms, const float* weights,
+                                Values out) {
+  const Place place = grid.place();
+  if (place.count == 0) return;
+  Pack total{};
+  for (int64_t term = place.row * terms; term < (place.row + 1) * terms; ++term) {
+    if (!names_a_row(ids, term)) continue;
+    const Pack row = table.load(ids.values[term] * grid.columns + place.column, place.count);
+    const float weight = weights != nullptr ? weights[term] : 1;
+    unrolled([&](int i) { total[i] += row[i] * weight; });
+  }
+  out.store(place.row * grid.columns + place.column, place.count, total);
+}
+
+// One warp for each id.
+__global__ void dot_rows_kernel(Values table, Ids ids, int64_t count, int64_t terms, int64_t width,
+                                Values gradient, float* out) {
+  const int64_t term = thread_number() / kWarp;
+  if (term >= count) return;
+  const int64_t end = names_a_row(ids, term) ? width : 0;
+  float total = 0;
+  for (int64_t column = int64_t{lane()} * kPack; column < end; column += int64_t{kWarp} * kPack) {
+    const Pack a = table.load(ids.values[term] * width + column, count_from(column, width));
+    const Pack b = gradient.load(term / terms * width + column, count_from(column, width));
+    total += sum_of(pack_of([&](int i) { return a[i] * b[i]; }));
+  }
+  total = across_lanes(total, Add());
+  if (lane() == 0) out[term] = total;
+}
+
 class Embedding final : public kernels::EmbeddingKernels {
  public:
   void forward(const Tensor& table, const Tensor& ids, const Tensor& out) const override {
@@ -106,15 +145,28 @@ class Embedding final : public kernels::EmbeddingKernels {
            Ids(ids, table), out.data<uint8_t>());
   }
 
-  void backward(const Tensor& gradient, const Tensor& ids, const Tensor& table_gradient) const override {
+  void backward(const Tensor& gradient, const Tensor& ids, const Tensor& table_gradient,
+                bool skips_negative_ids) const override {
     if (ids.elements() > INT_MAX)
       throw Error(with_settings("embedding: a GPU takes up to 2^31 ids at once; lower `micro_batch`"));
     const Tensor spans = Tensor::zeros({table_gradient.rows(), 2}, DType::int32, Device::cuda);
     launch(find_spans_kernel, {ceil_div(ids.elements(), kThreads)}, Ids(ids, table_gradient), ids.elements(),
-           spans.data<Span>());
+           skips_negative_ids, spans.data<Span>());
     const MatrixGrid grid(ids.elements(), table_gradient.columns());
     launch(embed_backward_kernel, grid, grid, gradient, Ids(ids, table_gradient), spans.data<Span>(),
            table_gradient);
+  }
+
+  void sum_rows(const Tensor& table, const Tensor& ids, const Tensor& weights,
+                const Tensor& out) const override {
+    const MatrixGrid grid(out.rows(), out.columns());
+    launch(sum_rows_kernel, grid, grid, table, Ids(ids, table), ids.columns(), weights.data<float>(), out);
+  }
+
+  void dot_rows(const Tensor& table, const Tensor& ids, const Tensor& gradient,
+                const Tensor& out) const override {
+    launch(dot_rows_kernel, {ceil_div(ids.elements() * kWarp, kThreads)}, table, Ids(ids, table),
+           ids.elements(), ids.columns(), table.columns(), gradient, out.data<float>());
   }
 };
 

@@ -10,6 +10,7 @@
 #include "core/config_keys.h"
 #include "core/named_table.h"
 #include "core/text.h"
+#include "models/families/mixtures.h"
 #include "models/family.h"
 
 namespace mantissa {
@@ -69,6 +70,16 @@ void refuse_unimplemented(ConfigKeys& keys, const TransformerConfig& config) {
   require(!slides || window >= config.context, "sliding_window = {} is not implemented", window);
 }
 
+TransformerConfig read_model(const std::string& type, ConfigKeys& keys) {
+  if (std::optional<TransformerConfig> mixture = read_mixture_config(lower_case(type), keys)) return *mixture;
+  const auto family = std::ranges::find_if(families(), [&](const Family& known) {
+    return std::ranges::count(known.model_types, lower_case(type)) > 0;
+  });
+  require(family != families().end(), "model_type '{}' is not implemented; only {}, {} are", type,
+          names_in(families()), kMixtureTypes);
+  return family->read_config(keys);
+}
+
 ParsedConfig parse(ConfigKeys keys) {
   const bool is_ours = keys.rest().contains(kVersionKey);
   const int64_t version = keys.whole({kVersionKey}).value_or(kFolderVersion);
@@ -76,13 +87,8 @@ ParsedConfig parse(ConfigKeys keys) {
           version, kFolderVersion);
   const std::optional<std::string> type = keys.text({"model_type"});
   require(type.has_value(), "model_type is missing; it must be one of {}", names_in(families()));
-  const auto family = std::ranges::find_if(families(), [&](const Family& known) {
-    return std::ranges::count(known.model_types, lower_case(*type)) > 0;
-  });
-  require(family != families().end(), "model_type '{}' is not implemented; only {} are", *type,
-          names_in(families()));
   const bool takes_images = keys.rest().contains("vision_config");
-  ParsedConfig parsed{family->read_config(keys)};
+  ParsedConfig parsed{read_model(*type, keys)};
   parsed.config.tied_head = keys.flag({"tie_word_embeddings"});
   parsed.config.validate();
   parsed.reads_bytes = is_ours && keys.rest().value("eos_token_id", Json(0)).is_null();
@@ -112,7 +118,7 @@ ParsedConfig parse(ConfigKeys keys) {
     if (kind == UnreadKey::harmless || value.empty() || value == false) continue;
     require(kind != UnreadKey::changes_maths,
             "{} = {:.80} is not implemented; if the model runs as a plain {} without it, remove it", key,
-            to_text(value), family->name);
+            to_text(value), name_of(parsed.config.arch));
     parsed.notes.push_back(fmt::format("config.json's {} is unknown, and is not applied", key));
   }
   parsed.other_settings = to_text(rest);
@@ -141,7 +147,8 @@ std::string config_json(const TransformerConfig& config, const SaveOptions& opti
   Json json = other_settings.empty() ? Json{{"bos_token_id", nullptr}, {"eos_token_id", nullptr}}
                                      : parse_json_object(other_settings, "the extra settings");
   json["model_type"] = family_of(config.arch).model_types[0];
-  json.update(family_of(config.arch).write_config(config));
+  json.update(config.experts.count > 0 ? write_mixture_config(config)
+                                       : family_of(config.arch).write_config(config));
   json["vocab_size"] = config.vocab;
   json["tie_word_embeddings"] = config.is_tied();
   json["dtype"] = json["torch_dtype"] = torch_name_of(options.dtype);

@@ -34,7 +34,19 @@ StoredTensor claim_tied(const StoredPart& embedding, Unclaimed& unclaimed) {
   return head;
 }
 
+Initializer claim_stacked(const StoredParameter& stored, Unclaimed& unclaimed) {
+  const Shape& own = stored.parameter->shape();
+  const auto [count, index] = *stored.parameter->expert_role();
+  return [files = unclaimed.files(),
+          all = unclaimed.claim(stored.stacked, index ? Shape{count, own[0], own[1]} : own),
+          first = index.value_or(0) * own.elements()](const Tensor& part, const Noise& place) {
+    kernels::convert(files->read(all, first + place.first, part.elements()), part);
+  };
+}
+
 Initializer claim_plain(const StoredParameter& stored, bool is_tied, Unclaimed& unclaimed) {
+  if (!stored.stacked.empty() && stored.parameter->shape().rank() == 2 && unclaimed.has(stored.stacked))
+    return claim_stacked(stored, unclaimed);
   std::vector<StoredTensor> pieces;
   pieces.reserve(stored.parts.size());
   for (const StoredPart& part : stored.parts)

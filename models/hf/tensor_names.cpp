@@ -3,6 +3,7 @@
 #include <map>
 
 #include "core/check.h"
+#include "models/families/mixtures.h"
 #include "models/family.h"
 
 namespace mantissa {
@@ -25,11 +26,16 @@ std::vector<StoredParameter> stored_parameters(LanguageModel& model) {
                         layer,
                         named.block});
     const std::string prefix = named.block < 0 ? "" : fmt::format("{}{}.", family.block_prefix, named.block);
-    for (size_t part = 0; const int64_t rows : named.rows_of_parts(named.names->hugging_face.size())) {
+    std::vector<std::string> modules(named.names->hugging_face.begin(), named.names->hugging_face.end());
+    if (named.parameter->expert_role()) {
+      modules = mixture_modules(model.config(), named);
+      stored.stacked = prefix + stacked_name(named);
+    }
+    for (size_t part = 0; const int64_t rows : named.rows_of_parts(modules.size())) {
       const Shape shape = named.parameter->shape().with(0, rows);
-      stored.parts.push_back({fmt::format("{}{}.{}", prefix, named.names->hugging_face[part++],
-                                          named.is_bias ? "bias" : "weight"),
-                              stored.transposed ? Shape{shape[1], shape[0]} : shape});
+      stored.parts.push_back(
+          {fmt::format("{}{}.{}", prefix, modules[part++], named.is_bias ? "bias" : "weight"),
+           stored.transposed ? Shape{shape[1], shape[0]} : shape});
     }
   }
   return parameters;

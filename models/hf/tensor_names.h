@@ -25,6 +25,8 @@ struct StoredParameter {
   bool transposed = false;
   Linear* layer = nullptr;  // set if the parameter is a linear layer's weight
   int64_t block = -1;       // −1 outside the blocks
+  // For a router or an expert: the other tensor that may hold it, with a leading axis for the experts.
+  std::string stacked{};
 };
 
 // A range of a layer's rows that the file stores as a separate module, such as the q_proj rows of `qkv`.

@@ -15,8 +15,8 @@ namespace {
 
 class InFlight : NonCopyable {
  public:
-  InFlight(Tensor tensor, cudaStream_t running, cudaStream_t compute)
-      : tensor_(std::move(tensor)), done_(running), compute_(compute) {}
+  InFlight(std::vector<Tensor> tensors, cudaStream_t running, cudaStream_t compute)
+      : tensors_(std::move(tensors)), done_(running), compute_(compute) {}
   ~InFlight() {
     try {
       done_.hold_back(compute_);
@@ -26,7 +26,8 @@ class InFlight : NonCopyable {
   }
 
  private:
-  Tensor tensor_;  // kept alive, or the compute stream could reuse its memory during the collective
+  std::vector<Tensor>
+      tensors_;  // kept alive, or the compute stream could reuse their memory during the collective
   Event done_;
   cudaStream_t compute_;
 };
@@ -72,15 +73,16 @@ void NcclSession::close(ncclComm_t ranks) noexcept {
   }
 }
 
-Pending NcclSession::begin(ncclComm_t ranks, const Tensor& tensor, const char* name,
+Pending NcclSession::begin(ncclComm_t ranks, std::vector<Tensor> tensors, const char* name,
                            FunctionRef<ncclResult_t(cudaStream_t)> collective) {
   require(open_.contains(ranks), "NCCL was stopped after an earlier failure");
-  require(tensor.device() == Device::cuda, "NCCL's collectives take tensors on the GPU");
+  for (const Tensor& tensor : tensors)
+    require(tensor.device() == Device::cuda, "NCCL's collectives take tensors on the GPU");
   cudaStream_t compute = compute_stream();
   meeting_.record(compute);
   meeting_.hold_back(stream_);
   complete(collective(stream_), name);
-  return Pending(std::make_shared<InFlight>(tensor, stream_, compute));
+  return Pending(std::make_shared<InFlight>(std::move(tensors), stream_, compute));
 }
 
 // Aborts every communicator, each on its own thread and with a deadline. An abort can block on another

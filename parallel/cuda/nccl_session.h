@@ -24,7 +24,7 @@ class NcclSession : NonCopyable {
   void close(ncclComm_t ranks) noexcept;
 
   // Calls `collective` to queue its work on the NCCL stream, ordered after the compute kernels queued so far.
-  Pending begin(ncclComm_t ranks, const Tensor& tensor, const char* name,
+  Pending begin(ncclComm_t ranks, std::vector<Tensor> tensors, const char* name,
                 FunctionRef<ncclResult_t(cudaStream_t)> collective);
 
   struct Functions {
@@ -39,7 +39,11 @@ class NcclSession : NonCopyable {
     MANTISSA_IMPORT(library, ncclGetErrorString);
     MANTISSA_IMPORT(library, ncclGetLastError);
     MANTISSA_IMPORT(library, ncclGetUniqueId);
+    MANTISSA_IMPORT(library, ncclGroupEnd);
+    MANTISSA_IMPORT(library, ncclGroupStart);
+    MANTISSA_IMPORT(library, ncclRecv);
     MANTISSA_IMPORT(library, ncclReduceScatter);
+    MANTISSA_IMPORT(library, ncclSend);
   };
   const Functions nccl;
 

@@ -74,6 +74,8 @@ TensorEntry divisors(const char* name, TransformerConfig config, RopeVariant var
 
 std::vector<std::string> add_architecture(const TransformerConfig& config, Metadata& metadata) {
   const GgufFamily& family = family_of(config.arch).gguf;
+  require(config.experts.count == 0,
+          "a model with experts cannot be written as GGUF; mantissa quantize packs it as a folder");
   if (family.require_fits != nullptr) family.require_fits(config);
   const Keys keys{metadata, family.architecture};
   const Heads heads = config.attention_heads();

@@ -47,6 +47,49 @@ TEST_F(Plan, PredictsThePeakOfOtherModelsAndPrecisions) {
   measured_peak(4, "--precision fp8-delayed --width 256 --batch 2 --shard full --tensor-parallel 2");
 }
 
+TEST_F(Plan, PredictsThePeakInEveryAxis) {
+  measured_peak(4, "--pipeline-parallel 4 --layers 8 --batch 8 --micro-batch 1 --eval-tokens 64");
+  measured_peak(2, "--pipeline-parallel 2 --virtual-stages 2 --recompute --eval-tokens 64");
+  measured_peak(4, "--context-parallel 4 --context 256 --batch 2 --arch llama --kv-heads 2 --eval-tokens 64");
+  measured_peak(2, "--tensor-parallel 2 --sequence-parallel --vocab 2000 --eval-tokens 64");
+  measured_peak(1, "--experts 8 --arch llama --precision mxfp8 --eval-tokens 64");
+  measured_peak(4, "--experts 8 --expert-parallel 2 --shard full --eval-tokens 64");
+}
+
+TEST_F(Plan, CountsBubblesAndTheLinksBetweenNodes) {
+  const auto estimate = [&](const std::string& flags) {
+    return run(kSevenBillion + ("--json --micro-batch 1 " + flags)).json()["roofline"];
+  };
+  const auto bubble = [&](const std::string& flags) {
+    const Json row = estimate("--ranks 4 --pipeline-parallel 4 " + flags);
+    return row["bubble_ms"].get<double>() / row["compute_ms"].get<double>();
+  };
+  EXPECT_NEAR(bubble("--batch 32"), 3.0 / 32, 0.005);
+  EXPECT_NEAR(bubble("--batch 32 --virtual-stages 4"), 3.0 / 128, 0.002);
+  const auto wire = [&](int ranks) {
+    return estimate(fmt::format("--batch 1 --ranks {0} --context-parallel {0} --gpu h100", ranks));
+  };
+  EXPECT_GT(wire(16)["wire_ms"], wire(8)["wire_ms"]);
+}
+
+TEST_F(Plan, SearchesEveryAxis) {
+  const auto cheapest = [&](const std::string& flags) {
+    const std::string command =
+        "mantissa plan --json --arch llama --kv-heads 8 --vocab 128256 " + flags + " ";
+    const Json best = run(command).json()["cheapest"];
+    EXPECT_EQ(run(command + best["flags"].get<std::string>()).json()["roofline"], best);
+    return best["flags"].get<std::string>();
+  };
+  EXPECT_TRUE(mentions(cheapest("--layers 126 --heads 128 --width 16384 --mlp-width 53248 --context 8192 "
+                                "--batch 2048 --ranks 16384"),
+                       {"--tensor-parallel"}));
+  EXPECT_TRUE(mentions(cheapest("--layers 32 --heads 32 --width 4096 --context 262144 --batch 1 --ranks 32"),
+                       {"--context-parallel"}));
+  EXPECT_TRUE(mentions(
+      cheapest("--layers 32 --heads 32 --width 4096 --experts 64 --context 4096 --batch 512 --ranks 256"),
+      {"--expert-parallel"}));
+}
+
 TEST_F(Plan, GivesTheTextbookFiguresForALargeModel) {
   const Json plan =
       run(kSevenBillion + std::string("--batch 1024 --ranks 1024 --shard optimizer --gpu H100 --json"))

@@ -119,6 +119,74 @@ ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, const void* send, 
   return call(comm, [=] { enqueue_work(stream, work); });
 }
 
+// The sends and receives of the open group.
+struct Message {
+  bool is_send;
+  void* data;
+  size_t bytes;
+  int peer;
+};
+
+struct Group {
+  bool is_open = false;
+  ncclComm_t comm = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<Message> messages;
+};
+
+Group group;
+
+ncclResult_t add_to_group(const Message& message, ncclComm_t comm, cudaStream_t stream) {
+  demand(group.is_open, "a send or receive outside a group may deadlock");
+  demand(group.messages.empty() || (group.comm == comm && group.stream == stream),
+         "a group that spans communicators or streams is not emulated");
+  demand(is_on_device(message.data, message.bytes) && message.bytes <= INT_MAX,
+         "a buffer of NCCL's is too small");
+  demand(message.peer >= 0 && message.peer < comm->size, "NCCL has no rank {}", message.peer);
+  group.comm = comm;
+  group.stream = stream;
+  group.messages.push_back(message);
+  return ncclSuccess;
+}
+
+// A group holds its stream until all of its messages have arrived, and a send is not buffered.
+ncclResult_t queue_group(const Group& closed) {
+  struct Progress {
+    std::vector<std::vector<std::byte>> copies;
+    std::vector<MPI_Request> requests;
+  };
+  ncclComm_t comm = closed.comm;
+  ++comm->unfinished;
+  const auto work = [comm, messages = closed.messages, progress = std::make_shared<Progress>()] {
+    if (comm->ended) return true;
+    auto& [copies, requests] = *progress;
+    for (size_t index = requests.size(); index < messages.size(); ++index) {
+      const auto& [is_send, data, bytes, peer] = messages[index];
+      std::byte* copy = copies.emplace_back(bytes).data();
+      if (is_send) std::memcpy(copy, data, bytes);
+      is_send ? MPI_Issend(copy, static_cast<int>(bytes), MPI_BYTE, peer, 0, comm->ranks,
+                           &requests.emplace_back())
+              : MPI_Irecv(copy, static_cast<int>(bytes), MPI_BYTE, peer, 0, comm->ranks,
+                          &requests.emplace_back());
+    }
+    int arrived = 0;
+    std::vector<MPI_Status> statuses(requests.size());
+    for (const double start = MPI_Wtime(); arrived == 0 && MPI_Wtime() < start + 0.02;)
+      PMPI_Testall(static_cast<int>(requests.size()), requests.data(), &arrived, statuses.data());
+    if (arrived == 0) return false;
+    for (size_t index = 0; index < messages.size(); ++index) {
+      if (messages[index].is_send) continue;
+      int bytes = 0;
+      MPI_Get_count(&statuses[index], MPI_BYTE, &bytes);
+      demand(std::cmp_equal(bytes, messages[index].bytes), "a send and its receive differ in size");
+      std::memcpy(messages[index].data, copies[index].data(), messages[index].bytes);
+    }
+    --comm->unfinished;
+    return true;
+  };
+  return call(comm, [stream = closed.stream, work] { enqueue_work(stream, work); });
+}
+
 }  // namespace
 
 const Wire& mantissa::emulator::wire() { return so_far; }
@@ -151,9 +219,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
     const char* host = std::getenv("NCCL_HOSTID");
     const Member own{std::hash<std::string_view>()(host != nullptr ? host : ""), current_gpu()};
     std::vector<Member> members(comm->size);
-    int group = 0;
-    std::memcpy(&group, id.internal, sizeof group);
-    MPI_Comm_split(MPI_COMM_WORLD, group & INT_MAX, comm->rank, &comm->ranks);
+    int color = 0;
+    std::memcpy(&color, id.internal, sizeof color);
+    MPI_Comm_split(MPI_COMM_WORLD, color & INT_MAX, comm->rank, &comm->ranks);
     int met = 0;
     MPI_Comm_size(comm->ranks, &met);
     demand(met == comm->size, "the ranks' NCCL ids differ, so they would never meet");
@@ -196,6 +264,26 @@ ncclResult_t ncclAllGather(const void* send, void* receive, size_t count, ncclDa
   so_far.gathered += static_cast<int64_t>(count * size_of(type)) * comm->size;
   return collective(comm, stream, send, count * size_of(type),
                     [=](const std::vector<std::byte>& all) { std::memcpy(receive, all.data(), all.size()); });
+}
+
+ncclResult_t ncclGroupStart() {
+  demand(!std::exchange(group.is_open, true), "nested groups are not emulated");
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  demand(group.is_open && !group.messages.empty(), "ncclGroupEnd has no calls to end");
+  return queue_group(std::exchange(group, {}));
+}
+
+ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add_to_group({true, const_cast<void*>(data), count * size_of(type), peer}, comm, stream);
+}
+
+ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return add_to_group({false, data, count * size_of(type), peer}, comm, stream);
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {

@@ -63,7 +63,9 @@ TEST_F(Folders, SavingGivesBackWhatTransformersWrote) {
                                     {"gemma3", DType::bf16},
                                     {"mistral", DType::bf16},
                                     {"phi3", DType::bf16},
-                                    {"smollm3", DType::bf16}}) {
+                                    {"smollm3", DType::bf16},
+                                    {"mixtral", DType::bf16},
+                                    {"qwen3-moe", DType::bf16}}) {
     for (const int64_t file_bytes : {INT64_MAX, int64_t{3000}, INT64_MAX}) {
       save_model(*load_model(fixture(name)), at(name),
                  {dtype, file_bytes, ModelFolder(fixture(name)).extras()});
@@ -267,6 +269,19 @@ TEST_F(Folders, WhatIsSavedMeansTheSame) {
     save_model(*load_model(fixture(name)), at(name));
     EXPECT_EQ(logits_of(at(name)), logits_of(fixture(name))) << name;
   }
+}
+
+TEST_F(Folders, StackedExpertsMeanTheSame) {
+  EXPECT_TRUE(tensors_in(fixture("mixtral-stacked")).contains("model.layers.0.mlp.experts.gate_up_proj"));
+  EXPECT_EQ(logits_of(fixture("mixtral-stacked")), logits_of(fixture("mixtral")));
+}
+
+TEST_F(Folders, ExpertsThatCannotBeAreRefused) {
+  EXPECT_TRUE(refused(with_config("mixtral", R"({"router_jitter_noise": 0.1})"), {"router_jitter_noise"}));
+  EXPECT_TRUE(refused(with_config("mixtral", R"({"num_experts_per_tok": 13})"), {"12", "13"}));
+  EXPECT_TRUE(refused(with_config("mixtral", R"({"num_local_experts": 11})"), {"gate.weight", "shape"}));
+  EXPECT_TRUE(refused(with_config("mixtral", R"({"num_local_experts": 4000})"), {"too small", "4000"}));
+  EXPECT_TRUE(refused(with_config("qwen3-moe", R"({"decoder_sparse_step": 0})"), {"decoder_sparse_step"}));
 }
 
 TEST_F(Folders, VersionOneStillOpens) {

@@ -20,8 +20,9 @@ TEST_P(Fixture, TwelveStepsFollowPyTorch) {
   const Json expected = read_json_object(fixture("expected.json"));
   const ModelFolder folder(fixture(GetParam()));
   EXPECT_EQ(folder.notes(), Words());
-  TinyTraining run(folder.config(),
-                   {.precision = Precision("fp32"), .optimizer = {.lr = cosine(1e-2, 12, {3, 1e-3})}});
+  TinyTraining run(
+      folder.config(),
+      {.precision = Precision("fp32"), .optimizer = {.lr = cosine(1e-2, 12, {3, 1e-3})}, .balance_loss = 0});
   folder.load_into(run.model);
   for (int64_t step = 0; step < 12; ++step) {
     const StepReport report = run.engine.step(recorded_batch(step), run.loss);
@@ -57,7 +58,7 @@ TEST(Transformer, CountsItsParametersBeforeItIsBuilt) {
   EXPECT_EQ((TransformerConfig{.layers = 12, .heads = 12, .width = 768, .context = 1024, .vocab = 50257})
                 .parameter_count(),
             124439808);
-  for (const char* name : {"gpt2", "llama", "llama-tied"}) {
+  for (const char* name : {"gpt2", "llama", "llama-tied", "mixtral", "qwen3-moe"}) {
     const TransformerConfig config = ModelFolder(fixture(name)).config();
     EXPECT_EQ(config.parameter_count(), Transformer(config).parameter_count()) << name;
   }

@@ -28,8 +28,7 @@ struct Driven {
   explicit Driven(const OptimizerOptions& options, const LossScaleOptions& scale = {1, 1, 1})
       : lr(options.lr),
         control(device(), options.clip, scale),
-        optimizer(with_gradients(*shards).units, options, {shards->mesh.world(), shards->mesh.world()},
-                  DType::bf16) {}
+        optimizer(with_gradients(*shards).units, options, DType::bf16) {}
 
   kernels::StepState step(const Tensor& at_matrix, const Tensor& at_vector) {
     const float scale = control.backward_seed(1).item();

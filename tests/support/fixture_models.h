@@ -8,8 +8,8 @@
 
 namespace mantissa::test {
 
-inline const Words kFixtureModels{"gpt2",   "llama",   "llama-tied", "qwen2",  "qwen3",
-                                  "gemma3", "mistral", "phi3",       "smollm3"};
+inline const Words kFixtureModels{"gpt2",    "llama", "llama-tied", "qwen2",   "qwen3",    "gemma3",
+                                  "mistral", "phi3",  "smollm3",    "mixtral", "qwen3-moe"};
 
 // The results that PyTorch computed with the models in tests/fixtures, and the batch that it used in each
 // step.

@@ -207,7 +207,7 @@ void Checkpointer::end_stage() {
   }
   if (ending == Stage::committing) return;
   stage_ = Stage::committing;
-  std::vector<std::string> files = ranks_.host_all_gather(own);
+  std::vector<std::string> files = ranks_.host_gather(own);
   if (!directory_) return;
   work_ = std::async(launch_, [this, files = std::move(files)] {
     commit(files);

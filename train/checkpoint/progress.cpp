@@ -120,6 +120,7 @@ RunSettings with_engine_settings(RunSettings settings, const EngineOptions& opti
   add("--optimizer-state", options.optimizer.state == OptimizerState::lean ? "lean" : "fp32");
   add("--muon-momentum", options.optimizer.muon_momentum);
   add("--z-loss", options.z_loss);
+  add("--balance-loss", options.balance_loss);
   add("--beta1", options.optimizer.beta1);
   add("--beta2", options.optimizer.beta2);
   add("AdamW's epsilon", options.optimizer.epsilon);
@@ -145,10 +146,11 @@ RunSettings settings_of(const Manifest& manifest) {
 }
 
 RunSettings with_implied_settings(RunSettings stored) {
-  const RunSettings implied{{"--optimizer", "adamw"},     {"--optimizer-state", "fp32"},
-                            {"--schedule", "cosine"},     {"--z-loss", "0"},
-                            {"--teacher", "not given"},   {"--sliding-window", "0"},
-                            {"--draft-head", "not given"}};
+  const RunSettings implied{{"--optimizer", "adamw"},      {"--optimizer-state", "fp32"},
+                            {"--schedule", "cosine"},      {"--z-loss", "0"},
+                            {"--teacher", "not given"},    {"--sliding-window", "0"},
+                            {"--draft-head", "not given"}, {"--experts", "0"},
+                            {"--balance-loss", "0.01"}};
   for (const auto& setting : implied) {
     if (std::ranges::count(stored, setting.first, &RunSettings::value_type::first) == 0)
       stored.push_back(setting);

@@ -41,12 +41,13 @@ std::map<std::string, int> parameter_indices(const Manifest& manifest) {
   return indices;
 }
 
-FlatUnit::Overlap share_to_write(const Mesh& mesh, const FlatUnit& unit, const FlatUnit::Segment& segment) {
-  const auto [copy, copies] = mesh.copy_of(placement_of(unit));
+FlatUnit::Overlap share_to_write(const FlatUnit& unit, const FlatUnit::Segment& segment) {
+  if (unit.holders.is_later_twin) return {};
   const FlatUnit::Overlap held = unit.overlap(segment);
-  const int64_t each = std::max<int64_t>(round_up(ceil_div(held.count, copies), kernels::LeanArray::kGroup),
-                                         4096);  // many tiny pieces would swell the manifest
-  const int64_t first = std::min(each * copy, held.count);
+  const int64_t each =
+      std::max<int64_t>(round_up(ceil_div(held.count, unit.copies()), kernels::LeanArray::kGroup),
+                        4096);  // many tiny pieces would swell the manifest
+  const int64_t first = std::min(each * unit.copy(), held.count);
   return {held.in_segment + first, held.in_slice + first, std::min(each, held.count - first)};
 }
 
@@ -94,38 +95,34 @@ std::vector<std::vector<StoredPiece>> pieces_by_parameter(const Manifest& manife
 }  // namespace
 
 void describe_parameters(Trainer& trainer, Manifest& manifest) {
-  for (const FlatUnit& unit : trainer.shards().units) {
-    for (const FlatUnit::Segment& segment : unit.segments) {
-      Manifest::Parameter& stored = *manifest.add_parameters();
-      stored.set_name(segment.parameter->name());
-      stored.mutable_shape()->Add(segment.parameter->shape().begin(), segment.parameter->shape().end());
-      for (const StateArray& state : trainer.state_of(*segment.parameter)) stored.add_state(state.name);
-    }
+  for (const Parameter* parameter : trainer.trained_parameters()) {
+    Manifest::Parameter& stored = *manifest.add_parameters();
+    stored.set_name(parameter->name());
+    stored.mutable_shape()->Add(parameter->shape().begin(), parameter->shape().end());
+    for (const std::string& name : trainer.state_names(*parameter)) stored.add_state(name);
   }
 }
 
 void require_same_parameters(Trainer& trainer, const Manifest& manifest,
                              const std::filesystem::path& checkpoint) {
   std::map<std::string, int> unmatched = parameter_indices(manifest);
-  for (const FlatUnit& unit : trainer.shards().units) {
-    for (const FlatUnit::Segment& segment : unit.segments) {
-      const Parameter& own = *segment.parameter;
-      require(unmatched.contains(own.name()), "{} is of another model: it lacks {}", checkpoint, own.name());
-      const Manifest::Parameter& stored = manifest.parameters(unmatched.extract(own.name()).mapped());
-      const Shape shape(std::span(stored.shape().data(), stored.shape().size()));
-      require(shape == own.shape(), "{} is of another model: its {} has the shape {}, not {}", checkpoint,
-              own.name(), shape, own.shape());
-      // OsciReset's arrays may come and go with the precision.
-      std::vector<std::string> state, wanted;
-      std::ranges::copy_if(stored.state(), std::back_inserter(state), [](const std::string& name) {
-        return std::ranges::count(GridSettling::kStateNames, name) == 0;
-      });
-      for (const StateArray& array : trainer.optimizer().state_of(own)) wanted.push_back(array.name);
-      require(state == wanted,
-              "{} is of another `optimizer`: its {} has the state {}, not {}. To change the optimiser, start "
-              "a new run with that checkpoint as `init`",
-              checkpoint, own.name(), state, wanted);
-    }
+  for (const Parameter* parameter : trainer.trained_parameters()) {
+    const Parameter& own = *parameter;
+    require(unmatched.contains(own.name()), "{} is of another model: it lacks {}", checkpoint, own.name());
+    const Manifest::Parameter& stored = manifest.parameters(unmatched.extract(own.name()).mapped());
+    const Shape shape(std::span(stored.shape().data(), stored.shape().size()));
+    require(shape == own.shape(), "{} is of another model: its {} has the shape {}, not {}", checkpoint,
+            own.name(), shape, own.shape());
+    // OsciReset's arrays may come and go with the precision.
+    std::vector<std::string> state;
+    std::ranges::copy_if(stored.state(), std::back_inserter(state), [](const std::string& name) {
+      return std::ranges::count(GridSettling::kStateNames, name) == 0;
+    });
+    const std::vector<std::string> wanted = Optimizer::state_names(own, trainer.options.optimizer);
+    require(state == wanted,
+            "{} is of another `optimizer`: its {} has the state {}, not {}. To change the optimiser, start "
+            "a new run with that checkpoint as `init`",
+            checkpoint, own.name(), state, wanted);
   }
   if (!unmatched.empty())
     fail("{} is of another model: it also has {}", checkpoint, unmatched.begin()->first);
@@ -136,7 +133,7 @@ RankShare::RankShare(Trainer& trainer, const Manifest& manifest) {
   const std::map<std::string, int> indices = parameter_indices(manifest);
   for (size_t unit = 0; unit < shards.units.size(); ++unit) {
     for (const FlatUnit::Segment& segment : shards.units[unit].segments) {
-      const FlatUnit::Overlap share = share_to_write(shards.mesh, shards.units[unit], segment);
+      const FlatUnit::Overlap share = share_to_write(shards.units[unit], segment);
       if (share.count == 0) continue;
       Manifest::Piece& piece = *description_.add_pieces();
       piece.set_parameter(indices.at(segment.parameter->name()));
