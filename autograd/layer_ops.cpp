@@ -79,13 +79,12 @@ Var attention(const Var& qkv, const Heads& heads, const AttentionOptions& option
 
 Var rope(const Var& qkv, const Heads& heads, const Tensor& cos_sin) {
   if (qkv.value().elements() == 0) return qkv;
-  const Tensor turns = current_context().tokens.at_positions(cos_sin, -2);
-  return record("rope", kernels::rotate(qkv.value(), heads, turns, false), {qkv},
-                [heads, turns](const Tensor& gradient) {
+  return record("rope", kernels::rotate(qkv.value(), heads, cos_sin, false), {qkv},
+                [heads, cos_sin](const Tensor& gradient) {
                   LinearResult* earlier = LinearResult::behind_input(0);
                   const auto request = earlier != nullptr ? earlier->request() : std::nullopt;
-                  if (!request) return std::vector{kernels::rotate(gradient, heads, turns, true)};
-                  earlier->gradient = kernels::rotate_back(gradient, heads, turns, *request);
+                  if (!request) return std::vector{kernels::rotate(gradient, heads, cos_sin, true)};
+                  earlier->gradient = kernels::rotate_back(gradient, heads, cos_sin, *request);
                   return std::vector{Tensor()};
                 });
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 // Context and sequence parallelism: which of a micro-batch's tokens a rank computes with. Ops that take
-// something for each token, such as ids, targets or RoPE's table, get it whole and cut it themselves.
+// something for each token, such as ids or targets, get it whole and cut it themselves.
 
 #include <vector>
 

@@ -41,12 +41,15 @@ def run(command: list[str]) -> Finished:
         return Finished(stdout.read(), seconds, usage.ru_maxrss * 1024)
 
 
+def options_for(flags: dict[str, object]) -> list[str]:
+    """`eval_tokens=0` stands for `--eval-tokens 0`, and `recompute=True` for `--recompute`."""
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in flags.items()]
+
+
 def train(ranks: int = 1, **flags: object) -> Training:
-    """Runs `mantissa train`; `eval_tokens=0` stands for `--eval-tokens 0`."""
     launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks)] if ranks > 1 else []
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(str(flags.setdefault("out", scratch)))
-        options = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-        process = run([*launcher, MANTISSA, "train", "--json", *options])
+        process = run([*launcher, MANTISSA, "train", "--json", *options_for(flags)])
         lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     return Training([line for line in lines if "loss" in line], json.loads(process.stdout), process)

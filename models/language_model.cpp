@@ -18,6 +18,9 @@ Logits LanguageModel::forward(const Tensor& tokens, const Sequences& sequences, 
   const TokenShare share = TokenShare::for_model_of(*parameters()[0], tokens.shape());
   const TokenScope scope(share);
   const std::vector<DecoderLayer*> blocks = layers();
+  const auto own_rows = [&](const Tensor& table) {
+    return table.defined() ? share.at_positions(table, -2) : table;
+  };
   std::optional<Tensor> cos_sin;
   Logits result;
   const auto run = [&](size_t index, std::vector<Var> values) -> std::vector<Var> {
@@ -26,7 +29,7 @@ Logits LanguageModel::forward(const Tensor& tokens, const Sequences& sequences, 
       Embedded start = embed(tokens, cache != nullptr ? cache->length() : 0, sequences.positions,
                              cache != nullptr ? cache->capacity() : 0);
       x = std::move(start.x);
-      cos_sin = start.turns;
+      cos_sin = own_rows(start.turns);
     } else {
       x = {std::exchange(values[0], {}), std::exchange(values[1], {})};
     }
@@ -34,7 +37,7 @@ Logits LanguageModel::forward(const Tensor& tokens, const Sequences& sequences, 
       result = logits(x);
       return {};
     }
-    if (!cos_sin) cos_sin = turns(tokens, sequences.positions);
+    if (!cos_sin) cos_sin = own_rows(turns(tokens, sequences.positions));
     DecoderLayer* layer = blocks[index];
     x = cache != nullptr ? layer->forward(x, *cos_sin, sequences, &cache->layer(index))
                          : recomputable([layer, x, table = *cos_sin, sequences, share] {

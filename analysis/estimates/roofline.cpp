@@ -17,8 +17,9 @@ constexpr auto kGpus = std::to_array<GpuSheet>({
     {"a100", 80, 79, 19.5, 156, 312, 0, 0, 2039, 300, 25},
     {"l40s", 89, 44, 91.6, 183, 362, 733, 0, 864, 32, 25},
     {"h100", 90, 79, 67, 495, 989, 1979, 0, 3350, 450, 50},
-    // The 96 GB part with slower memory, at 500 W. Its peaks are not published, so these are the H100 NVL's.
-    {"h100-hbm2e", 90, 94, 60, 417, 835, 1671, 0, 2400, 450, 50},
+    // The 96 GB part with slower memory. Its peaks are not published, so these are the H100's times 500 W /
+    // 700 W.
+    {"h100-hbm2e", 90, 94, 48, 354, 706, 1414, 0, 2400, 450, 50},
     {"h200", 90, 139, 67, 495, 989, 1979, 0, 4800, 450, 50},
     {"b200", 100, 178, 75, 1125, 2250, 4500, 9000, 7700, 900, 50},
 });
@@ -57,7 +58,9 @@ class Kernels {
                    rows = tokens_ * (in_mlp ? work_.mlp_runs() : 1) / copies;
       block +=
           copies * (runs * gemm(matrix, recipe.forward, rows) + gemm(matrix, recipe.input_gradient, rows) +
-                    gemm(matrix, recipe.weight_gradient, rows));
+
+                    // The weight's gradient is read and written in FP32, which limits a GEMM of few tokens.
+                    std::max(gemm(matrix, recipe.weight_gradient, rows), moving(8 * matrix.elements())));
       if (recipe.forward.left.format.element.packed())
         block += moving(copies * rows * (runs * matrix.inputs + matrix.outputs) * (bytes_ + 2));
     }

@@ -117,7 +117,8 @@ TEST_F(Axes, AMixtureTrainsQuantisesAndGenerates) {
   const std::vector<int64_t> tokens = step["expert_load"]["blocks.3.experts"];
   EXPECT_EQ(std::reduce(tokens.begin(), tokens.end()), 5 * 16 * 2);
   EXPECT_GE(step["max_expert_load"].get<double>(), static_cast<double>(std::ranges::max(tokens)) / 40);
-  EXPECT_TRUE(run("mantissa export --model run/model --out model.gguf").refused({"experts", "GGUF"}));
+  EXPECT_TRUE(
+      run("mantissa export --model run/model --gguf f16 --out model.gguf").refused({"experts", "GGUF"}));
 
   const Json results =
       succeed("mantissa probe --json --model run/model --data text.txt --precisions fp32,bf16,mxfp4")

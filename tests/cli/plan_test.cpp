@@ -83,7 +83,7 @@ TEST_F(Plan, SearchesEveryAxis) {
   EXPECT_TRUE(mentions(cheapest("--layers 126 --heads 128 --width 16384 --mlp-width 53248 --context 8192 "
                                 "--batch 2048 --ranks 16384"),
                        {"--tensor-parallel"}));
-  EXPECT_TRUE(mentions(cheapest("--layers 32 --heads 32 --width 4096 --context 262144 --batch 1 --ranks 32"),
+  EXPECT_TRUE(mentions(cheapest("--layers 32 --heads 32 --width 4096 --context 131072 --batch 1 --ranks 32"),
                        {"--context-parallel"}));
   EXPECT_TRUE(mentions(
       cheapest("--layers 32 --heads 32 --width 4096 --experts 64 --context 4096 --batch 512 --ranks 256"),

@@ -44,8 +44,16 @@ void expect_alike(const Outcome& found, const Outcome& expected) {
   EXPECT_TRUE(close(found.norms, expected.norms, 1e-5));
   EXPECT_TRUE(close(found.weights, expected.weights, 1e-4));
   EXPECT_EQ(found.loads, expected.loads);
+  // Each gradient is judged by its own size, unless it is under a hundredth of the largest. A gain's few
+  // values may be that small because their terms cancel.
+  double largest = 0;
   for (const auto& [name, gradient] : expected.gradients)
-    EXPECT_TRUE(close(found.gradients.at(name), gradient, 1e-5)) << name;
+    largest = std::max(largest, std::ranges::max(gradient));
+  for (auto [name, gradient] : expected.gradients) {
+    Doubles own = found.gradients.at(name);
+    for (Doubles* values : {&own, &gradient}) values->push_back(largest / 100);
+    EXPECT_TRUE(close(own, gradient, 1e-5)) << name;
+  }
 }
 
 // Each row holds two documents, and some targets are ignored.
@@ -63,19 +71,28 @@ Batch packed_batch(int64_t samples, int64_t length, unsigned seed) {
   return batch;
 }
 
+// A bias that is added twice shows only if it is not zero. Gains stay near 1, or gradients would vanish into
+// rounding.
+void randomize_parameters(Transformer& model) {
+  for (Parameter* parameter : model.parameters()) {
+    const float mean =
+        parameter->name().ends_with("norm.weight") && model.config().arch != Architecture::gemma3 ? 1 : 0;
+    parameter->assign([mean](const Tensor& part, const Noise& noise) {
+      normal(0.15F)(part, noise);
+      for (float& value : part.floats()) value += mean;
+    });
+  }
+}
+
 struct Trial {
   Outcome on(const World& world, const Layout& layout) const {
     Transformer model(config),
         teacher({.arch = Architecture::llama, .layers = 1, .heads = 1, .width = 8, .vocab = 53});
-    for (Module* module : {&model, &teacher}) {
-      for (Parameter* parameter : module->parameters()) parameter->assign(normal(0.25F));
-    }
+    if (!adapted.empty()) add_lora(model, {.rank = 3, .layers = adapted});
+    randomize_parameters(model);
+    randomize_parameters(teacher);
     teacher.freeze();
     if (distils) teacher.initialize(1, device());
-    if (!adapted.empty()) {
-      add_lora(model, {.rank = 3, .layers = adapted});
-      for (Parameter* parameter : model.parameters()) parameter->assign(normal(0.25F));
-    }
     EngineOptions own = options;
     own.layout = layout;
     Engine engine(world, model, own);
