@@ -29,6 +29,9 @@ include(cmake/libraries.cmake)
 add_subdirectory(cli)
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/install.cmake)
+  # So that python/CMakeLists.txt can make a wheel from this build.
+  export(TARGETS mantissa_commands mantissa_library mantissa_protos mantissa_internal mantissa_warnings
+    ${MANTISSA_PARQUET_TARGET} NAMESPACE Built:: FILE BuiltTargets.cmake)
 endif()
 if(MANTISSA_BUILD_TESTS)
   enable_testing()

@@ -6,11 +6,11 @@
 #include <deque>
 #include <map>
 
+#include "analysis/layer_probe.h"
 #include "autograd/forward_context.h"
 #include "autograd/parameter_storage.h"
 #include "autograd/precision_plan.h"
-#include "kernels/backend.h"
-#include "kernels/reduce.h"
+#include "core/check.h"
 #include "nn/experts.h"
 #include "train/micro_batches.h"
 #include "train/trainer.h"
@@ -18,30 +18,7 @@
 namespace mantissa::analysis {
 namespace {
 
-using kernels::Binary;
-
-constexpr int64_t kLongestStretch = 64;
 constexpr double kNegligibleShift = 5e-4;  // as a fraction of the loss
-
-Tensor combined(Binary op, const Tensor& a, const Tensor& b) {
-  Tensor out = kernels::empty_like(a, DType::fp32);
-  kernels::binary(op, a, b, out);
-  return out;
-}
-
-Tensor scaled(const Tensor& x, float factor) {
-  return factor == 1 ? x : combined(Binary::multiply, x, Tensor::scalar(factor, x.device()));
-}
-
-double squares_of(const Tensor& x) { return kernels::sum_of_squares(x).item(); }
-
-Agreement agreement_of(const Tensor& rounded, const Tensor& exact) {
-  return {squares_of(exact), squares_of(rounded), squares_of(combined(Binary::subtract, rounded, exact))};
-}
-
-void add(Agreement& total, const Agreement& more) {
-  total = {total.exact + more.exact, total.rounded + more.rounded, total.difference + more.difference};
-}
 
 // The order of a token's experts does not matter.
 void count_flips(const Tensor& rounded, const Tensor& exact, RoutingProbe& layer) {
@@ -51,37 +28,6 @@ void count_flips(const Tensor& rounded, const Tensor& exact, RoutingProbe& layer
       ++layer.flipped;
   }
   layer.choices += static_cast<double>(exact.elements());
-}
-
-// A precision that keeps the rounding of one of the three GEMMs, and is FP32 everywhere else.
-Precision with_only(Precision precision, size_t gemm) {
-  const auto keep_one = [&](Recipe& recipe) {
-    Recipe exact;
-    *exact.gemms()[gemm] = *recipe.gemms()[gemm];
-    if (gemm > 0)
-      exact.gemms()[gemm]->right.format.zero_point = ZeroPoint::none;  // only forward's codes have one
-    recipe = exact;
-  };
-  keep_one(precision.recipe);
-  for (RecipeOverride& change : precision.overrides) keep_one(change.recipe);
-  return precision.in_fp32();
-}
-
-// Runs a linear layer's three GEMMs under `recipe` on the given input and output gradient, and returns their
-// results in FP32.
-std::array<Tensor, 3> products_of(Parameter& weight, const Recipe& recipe, const Precision& precision,
-                                  const Tensor& input, const Tensor& gradient) {
-  // Imitate a dynamic loss scale that has settled, by scaling the gradient's amax to about 2^12.
-  const float scale =
-      precision.loss_scaling
-          ? std::exp2(12 - std::max(std::ceil(std::log2(kernels::amax(gradient).item())), -100.0F))
-          : 1;
-  const std::array out{kernels::empty_like(gradient), kernels::empty_like(input),
-                       Tensor::zeros(weight.shape(), DType::fp32, input.device())};
-  QuantizedLinear layer(weight, recipe, precision.compute);
-  const auto saved = layer.forward({kernels::converted(input, precision.compute)}, {}, out[0], true);
-  layer.backward(kernels::converted(scaled(gradient, scale), precision.compute), saved, out[1], out[2]);
-  return {out[0], scaled(out[1], 1 / scale), scaled(out[2], 1 / scale)};
 }
 
 class Prober final : public LinearObserver {
@@ -133,19 +79,9 @@ class Prober final : public LinearObserver {
                        const Tensor& upstream) override {
     if (layer_name(weight).empty() || weight.is_frozen()) return;
     const ContextScope unobserved(pass());
-    const Tensor& input = saved_input.matrix.codes;
-    const Tensor gradient = upstream.matrix();
-    const auto exact = products_of(weight, {}, exact_.precision(), input, gradient);
-    for (size_t which = 0; which < probes.size(); ++which) {
-      const auto rounded =
-          products_of(weight, *plans_[which].recipe_of(weight), plans_[which].precision(), input, gradient);
-      LayerProbe& layer = layer_of(probes[which], weight);
-      for (size_t gemm = 0; gemm < exact.size(); ++gemm)
-        add(layer.products[gemm], agreement_of(rounded[gemm], exact[gemm]));
-      const Tensor first_order =
-          combined(Binary::multiply, combined(Binary::subtract, rounded[0], exact[0]), gradient);
-      layer.loss_shift += share_ * squares_of(kernels::sum(in_stretches(first_order), 1)) * terms() / 2;
-    }
+    const ExactLayer exact(weight, saved_input.matrix.codes, upstream.matrix());
+    for (size_t which = 0; which < probes.size(); ++which)
+      exact.measure(plans_[which], batch_.samples(), share_ * terms(), layer_of(probes[which], weight));
   }
 
   std::vector<Probe> probes;
@@ -156,15 +92,6 @@ class Prober final : public LinearObserver {
   }
 
   ForwardContext pass() const { return {.random = {.step = index_, .samples = batch_.samples()}}; }
-  // Groups the rows into stretches of neighbouring tokens. Their errors come from the same weights, and
-  // partly cancel in attention, so they are summed before they are squared. Grouping by whole samples would
-  // be exact, but would give too few groups.
-  Tensor in_stretches(const Tensor& rows) const {
-    int64_t length = kLongestStretch;
-    while (rows.rows() % length != 0 || (rows.rows() / batch_.samples()) % length != 0) --length;
-    return rows.reshape({rows.rows() / length, length * rows.columns()});
-  }
-
   double terms() const { return static_cast<double>(terms_in(batch_)); }
 
   // Runs forward and backward, and returns the mean loss. Leaves its gradients, times `scale`, in the
@@ -195,7 +122,7 @@ class Prober final : public LinearObserver {
       loss = run(plan, scale /= 16, nullptr);
     for (size_t index = 0; index < trained_.size(); ++index) {
       Parameter& parameter = *trained_[index];
-      const Agreement part = agreement_of(scaled(parameter.gradient(), 1 / scale), exact_gradients_[index]);
+      const Agreement part = agreement_of(parameter.gradient(), exact_gradients_[index], scale);
       add(whole, part);
       if (by_layer != nullptr && !layer_name(parameter).empty())
         add(layer_of(*by_layer, parameter).gradient, part);

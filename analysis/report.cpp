@@ -90,15 +90,10 @@ class Page {
       : comparison_(comparison), compares_(comparison.contenders.size() > 1) {}
 
   std::string write(const Setup& setup) {
-    const std::string title =
-        (compares_ ? "Convergence beside " : "A run in ") + escaped(comparison_.contenders[0].precision);
-    html_ = fmt::format("{}<title>{}</title>\n<h1>{}</h1>\n<dl>", kHead, title, title);
-    for (const auto& [label, text] : setup)
-      html_ += fmt::format("<dt>{}<dd>{}\n", escaped(label), escaped(text));
-    html_ += "</dl>\n";
+    introduce(setup);
     results();
     events();
-    curves();
+    curves(true);
     layers();
     costs();
     rounding();
@@ -106,7 +101,23 @@ class Page {
     return html_ + "</html>\n";
   }
 
+  std::string write_losses(const Setup& setup) {
+    introduce(setup);
+    results();
+    if (!comparison_.contenders[0].runs[0].steps.empty()) curves(false);
+    return html_ + "</html>\n";
+  }
+
  private:
+  void introduce(const Setup& setup) {
+    const std::string title =
+        (compares_ ? "Convergence beside " : "A run in ") + escaped(comparison_.contenders[0].precision);
+    html_ = fmt::format("{}<title>{}</title>\n<h1>{}</h1>\n<dl>", kHead, title, title);
+    for (const auto& [label, text] : setup)
+      html_ += fmt::format("<dt>{}<dd>{}\n", escaped(label), escaped(text));
+    html_ += "</dl>\n";
+  }
+
   void heading(std::string_view text) { html_ += fmt::format("<h2>{}</h2>\n", text); }
   void note(const std::string& html) { html_ += "<p class=note>" + html + "</p>\n"; }
 
@@ -221,13 +232,15 @@ class Page {
         "one scale.");
   }
 
-  void curves() {
+  void curves(bool with_norms) {
     heading("Over time");
     figure(plot_losses(comparison_) + legend_of(comparison_, marks_),
            "Training loss, averaged over the seeds and over windows of steps. Dots are each run's validation "
            "losses. The axis leaves out the steep start and any far excursion.");
+    if (with_norms) {
     figure(plot_gradient_norms(comparison_) + legend_of(comparison_, marks_),
            "The largest gradient norm in each window of steps, before clipping.");
+    }
     if (!compares_) return;
     std::string panels = "<div class=panels>";
     const std::vector<size_t> compared = comparison_.compared();
@@ -284,6 +297,10 @@ class Page {
 
 std::string report_page(const Comparison& comparison, const Setup& setup) {
   return Page(comparison).write(setup);
+}
+
+std::string losses_page(const Comparison& comparison, const Setup& setup) {
+  return Page(comparison).write_losses(setup);
 }
 
 }  // namespace mantissa::analysis

@@ -17,33 +17,19 @@ bool has_epilogues() {
   return precision != nullptr && precision->gemm_epilogues;
 }
 
-Incoming gradient_at(LinearResult& result, const Tensor& arrived) {
-  if (auto handed_over = std::exchange(result.gradient, {})) return *handed_over;
-  const bool has_bias = result.bias != nullptr && !result.bias->is_frozen();
-  if (const auto request = result.request()) {
-    if (!has_bias || !result.has_epilogues || !result.layer->sums_columns(arrived.dtype()))
-      return request->from({arrived});
-    Incoming gradient = request->without_sums().from({arrived});
-    gradient.column_sums = request->column_sums;
-    return gradient;
-  }
-  if (has_bias) kernels::add_rows_to(arrived, result.bias->gradient());
-  return arrived;
-}
-
 struct LinearBackward {
   std::vector<Tensor> operator()(std::span<const Tensor> arrived) const {
     LinearResult& own = *running_node().results[0]->linear;
     const kernels::ColumnwiseOperand saved = fetch_input ? own.layer->saved_for(fetch_input()) : kept;
     const Tensor at_operand = own.wants_input_gradient ? Tensor::empty(shape, dtype, device) : Tensor();
     if (!input.x.defined() || !at_operand.defined()) {
-      own.layer->backward(gradient_at(own, arrived[0]), saved, at_operand);
+      own.layer->backward(own.incoming(arrived[0]), saved, at_operand);
       return {at_operand};
     }
     LinearResult* earlier = LinearResult::behind_input(0);
     const auto request = earlier != nullptr ? earlier->request() : std::nullopt;
     const kernels::GeluEpilogue slope{input.x, true, request ? request->column_sums : Tensor()};
-    own.layer->backward(gradient_at(own, arrived[0]), saved, at_operand, {}, in_epilogue ? &slope : nullptr);
+    own.layer->backward(own.incoming(arrived[0]), saved, at_operand, {}, in_epilogue ? &slope : nullptr);
     const kernels::Activated at_input =
         in_epilogue ? kernels::Activated{at_operand} : input.backward(at_operand);
     if (!request) return {at_input.value()};
@@ -158,6 +144,19 @@ std::optional<kernels::OperandRequest> LinearResult::request() const {
   auto request = layer->gradient_request(shape, wants_input_gradient);
   if (request && bias != nullptr) request->column_sums = bias->gradient();
   return request;
+}
+
+Incoming LinearResult::incoming(const Tensor& arrived) {
+  if (auto handed_over = std::exchange(gradient, {})) return *handed_over;
+  const bool has_bias = bias != nullptr && !bias->is_frozen();
+  if (const auto wanted = request()) {
+    if (!has_bias || !has_epilogues || !layer->sums_columns(arrived.dtype())) return wanted->from({arrived});
+    Incoming rounded = wanted->without_sums().from({arrived});
+    rounded.column_sums = wanted->column_sums;
+    return rounded;
+  }
+  if (has_bias) kernels::add_rows_to(arrived, bias->gradient());
+  return arrived;
 }
 
 Var activate(const Var& x, const kernels::Activation& activation) {

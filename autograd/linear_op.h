@@ -54,6 +54,8 @@ struct LinearResult {
 
   // How to quantise the output gradient. Empty if the layer needs the unquantised gradient.
   std::optional<kernels::OperandRequest> request() const;
+  // The result's gradient as the layer's backward takes it. This also sees to the bias's gradient.
+  Incoming incoming(const Tensor& arrived);
 
   std::shared_ptr<QuantizedLinear> layer;
   Parameter* bias;

@@ -44,6 +44,11 @@ class ParameterStorage {
   static const std::function<PackedWeight()>& packed_source(const Parameter& parameter) {
     return parameter.packed_source_;
   }
+  // For a parameter whose values another framework keeps, and which that framework may freeze and thaw.
+  static void lend(Parameter& parameter, std::shared_ptr<ParameterStorage> storage, bool frozen) {
+    parameter.storage_ = std::move(storage);
+    parameter.frozen_ = frozen;
+  }
   // Frees the values of a parameter that will not be used again.
   static void release(Parameter& parameter) { parameter.storage_ = nullptr; }
 

@@ -39,7 +39,7 @@ std::string in_first_expert(const Parameter& weight) {
   std::string layer = layer_name(weight);
   if (!weight.is_in_expert()) return layer;
   const size_t end = layer.rfind('.'), first = layer.rfind('.', end - 1) + 1;
-  return layer.replace(first, end - first, "0");
+  return fmt::format("{}0{}", layer.substr(0, first), layer.substr(end));
 }
 
 // How many of the last `layers` take the fallback.

@@ -34,6 +34,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "mistral": GROUPED | {"sliding_window": 20},
     "phi3": GROUPED | {"sliding_window": 20},
     "smollm3": GROUPED,
+    "mixtral": GROUPED | {"num_local_experts": 12},
+    "qwen3_moe": GROUPED | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
 }
 ELEMENTS = {
     "bf16": ml_dtypes.bfloat16,
@@ -82,6 +84,7 @@ def check_training(family: str, folder: Path) -> None:
         precision="fp32",
         steps=STEPS,
         warmup=WARMUP,
+        balance_loss=0,
         out=folder / "run",
     )
 

@@ -3,11 +3,12 @@
 
 #include <algorithm>
 #include <map>
+#include "cli/caster.h"
 #include "cli/command.h"
 #include "cli/outputs.h"
 #include "cli/status.h"
+#include "core/check.h"
 #include "core/json.h"
-#include "core/named_table.h"
 #include "core/safetensors.h"
 #include "kernels/elementwise.h"
 #include "kernels/quantize.h"
@@ -16,56 +17,10 @@
 namespace mantissa::cli {
 namespace {
 
-struct Arguments {
-  std::string format;
-  std::string scale_rule;
-  std::string rounding = "nearest";
-  std::optional<int64_t> group_size, seed;
+struct Arguments : CastSettings {
   std::vector<std::string> numbers;
   std::string in, out;
   bool json = false;
-};
-
-class Caster {
- public:
-  explicit Caster(const Arguments& arguments) : seed_(arguments.seed.value_or(1)) {
-    require(!arguments.format.empty(), "name a --format; the known ones are {}", names_in(known_formats()));
-    spec_ = format_named(arguments.format);
-    if (!arguments.scale_rule.empty()) spec_.scale_rule = scale_rule_named(arguments.scale_rule);
-    require(arguments.group_size.value_or(1) >= 1, "--group-size must be at least 1, not {}",
-            arguments.group_size.value_or(1));
-    if (arguments.group_size) spec_ = spec_.with_group_size(*arguments.group_size);
-    spec_.validate();
-    const std::string rounding = lower_case(arguments.rounding);
-    require(rounding == "nearest" || rounding == "stochastic",
-            "unknown --rounding '{}'; the known ones are nearest, stochastic", arguments.rounding);
-    rounding_ = rounding == "nearest" ? Rounding::nearest_even : Rounding::stochastic;
-  }
-
-  void note_idle_flags(const Arguments& arguments, Status& status) const {
-    status.note_idle(!arguments.scale_rule.empty() && spec_.block_scale != BlockScale::e8m0 &&
-                         !is_fitted(spec_.scale_rule),
-                     "--scale-rule", "this is not an MX format");
-    status.note_idle(arguments.group_size && spec_.block_scale != BlockScale::fp32, "--group-size",
-                     "this format has no FP32 scales by group");
-    status.note_idle(
-        arguments.seed && rounding_ != Rounding::stochastic && spec_.scale_rule != ScaleRule::ms_eden,
-        "--seed", "--rounding is not stochastic");
-  }
-
-  bool has_scales() const {
-    return spec_ != QuantSpec{.element = spec_.element, .scale_rule = spec_.scale_rule};
-  }
-
-  QuantizedTensor operator()(const Tensor& values, std::string_view name) const {
-    return kernels::quantize(values, spec_,
-                             {.rounding = rounding_, .noise = {RandomStream::named(seed_, name)}});
-  }
-
- private:
-  QuantSpec spec_;
-  Rounding rounding_;
-  uint64_t seed_;
 };
 
 // Parses directly to the nearest FP32. Hexadecimal, "inf" and "nan" are accepted too.
@@ -141,7 +96,7 @@ void cast_file(const Arguments& arguments, const Caster& cast) {
 void run_cast(const Arguments& arguments, const World& world) {
   const Caster cast(arguments);
   Status status(world);
-  cast.note_idle_flags(arguments, status);
+  status.notes(cast.notes());
   const bool numbers = !arguments.numbers.empty();
   require(arguments.in.empty() == numbers && arguments.out.empty() == numbers,
           "give either numbers, or both --in and --out");

@@ -59,6 +59,10 @@ Command serve_command();
 Command merge_command();
 Command quantize_command();
 Command export_command();
+std::vector<Command> all_commands();
+
+// The whole `mantissa` program. After a failure it prints the reason and ends the process.
+int run_program(int argc, const char* const* argv);
 
 // The flag that sets one of the library's settings.
 std::string flag_for_setting(std::string_view setting);

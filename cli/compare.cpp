@@ -46,6 +46,8 @@ class CompareDisplay final : public RunDisplay {
   void on_comparison_start() override { introduce_(); }
   void on_run_start(const std::string& name, int64_t seed, int64_t number, int64_t runs) override {
     label_ = fmt::format("run {}/{}  {}, seed {}  ", number, runs, name, seed);
+    run_ = name;
+    seed_ = seed;
     runs_to_come_ = runs - number;
     if (!shows_progress_) status_.say(label_ + "started");
   }
@@ -84,7 +86,7 @@ void print(const CompareResults& results, bool json, Status& status) {
   analysis::Setup setup;
   const analysis::Comparison comparison = read_comparison(results.folder, setup);
   status.clear_progress();
-  fmt::print("{}", json ? comparison.json(-1) : results.table);
+  json ? host().give(comparison.json(-1), results.folder) : fmt::print("{}", results.table);
   for (const std::string& note : json ? comparison.notes() : std::vector<std::string>()) status.say(note);
   require(std::fflush(stdout) == 0, "cannot write the results to standard output");
   status.say(fmt::format("report     {}", results.folder / analysis::kReportFile));
@@ -180,6 +182,9 @@ void compare(const Arguments& arguments, TrainConfig config, const World& world,
   const std::vector<Combination> combinations = combinations_of(config);
   set_timeout(config.timeout());
   const Device device = choose_hardware(world, config);
+  require(options.jobs == 1 || world.size() > 1 || host().may_fork(),
+          "Python cannot fork these {} jobs; give `jobs` as a keyword, which starts a process for them",
+          options.jobs);
   const World own(world, JobBoard::checked(options.jobs, world, device), device);
   Status status(world), status_of_job(own);
   std::unique_ptr<TextTask> first;
@@ -226,6 +231,7 @@ void compare(const Arguments& arguments, TrainConfig config, const World& world,
   }
   options.config = config_to_repeat(config);
   const CompareResults results = compare(world, options.variants[0].make_task, options, display);
+  host().throw_if_interrupted();
   if (world.is_first()) print(results, arguments.json, status);
 }
 

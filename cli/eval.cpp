@@ -6,6 +6,7 @@
 #include "analysis/recipe_words.h"
 #include "autograd/loss.h"
 #include "cli/command.h"
+#include "cli/host.h"
 #include "cli/status.h"
 #include "cli/train_config.h"
 #include "core/check.h"
@@ -140,7 +141,7 @@ void evaluate(const Arguments& arguments, const World& world) {
     if (cache_bytes > 0) json["kv_bytes_per_token"] = cache_bytes;
     if (!arguments.reference.empty())
       json.update({{"kl", kl}, {"top1_agreement", divergence.top1_agreement()}});
-    return fmt::print("{}\n", to_text(json));
+    return host().give(to_text(json) + "\n");
   }
   fmt::print("loss {:.6f}\nperplexity {:.4f}\ntokens {}\n", result.loss, perplexity, result.count);
   if (cache_bytes > 0) fmt::print("kv_bytes_per_token {:.0f}\n", cache_bytes);

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "cli/conversation.h"
+#include "cli/host.h"
 #include "cli/inference_flags.h"
 #include "cli/train_config.h"
 #include "core/check.h"
@@ -122,6 +123,7 @@ class Generation {
       request.prompt = answer.prompt_ids;
       if (answer.seed) request.sampling.seed = *answer.seed;
       request.on_token = [this, &answer, prints](const ScoredToken& token) {
+        host().throw_if_interrupted();
         if (std::ranges::count(end_tokens_, token.id) > 0) return false;
         answer.ids.push_back(token.id);
         if (prints) write_now(text_of(answer, answer.ids.size() - 1));
@@ -171,7 +173,7 @@ class Generation {
     generate(engine, answers, !arguments_.json);
     if (arguments_.json) {
       speed_.update(record_of(answers[0]));
-      return fmt::print("{}\n", to_text(speed_));
+      return host().give(to_text(speed_) + "\n");
     }
     // End the line before the shell's next prompt. The newline goes to stderr, as stdout holds only the text.
     if (isatty(STDOUT_FILENO) != 0 && isatty(STDERR_FILENO) != 0) status_.say("");
@@ -198,7 +200,7 @@ class Generation {
     if (arguments_.json) {
       for (const Answer& answer : answers) speed_["results"].push_back(record_of(answer));
       add_tokens_per_pass(answers, speed_);
-      return fmt::print("{}\n", to_text(speed_));
+      return host().give(to_text(speed_) + "\n");
     }
     // These lines are records that `train` reads.
     for (const Answer& answer : answers) {

@@ -2,6 +2,7 @@
 
 #include "cli/calibration_flags.h"
 #include "cli/format_flags.h"
+#include "cli/host.h"
 #include "cli/outputs.h"
 #include "cli/status.h"
 #include "cli/train_config.h"
@@ -125,7 +126,7 @@ void print(const Arguments& arguments, const std::vector<LayerReport>& reports, 
               {"notes", notes}};
     if (divergence.tokens() > 0)
       json.update({{"kl", divergence.kl()}, {"top1_agreement", divergence.top1_agreement()}});
-    return fmt::print("{}\n", to_text(json));
+    return host().give(to_text(json) + "\n");
   }
   print_table(table);
   fmt::print("\n{:.2f} bits per weight in those layers; the model went from {} to {}\n",

@@ -10,6 +10,7 @@ void RunDisplay::on_start(const Engine& /*engine*/) {
 }
 
 void RunDisplay::on_step(const StepReport& report) {
+  host().on_step(report, run_, seed_);
   const double each = seconds_since(start_) / static_cast<double>(std::max<int64_t>(steps_seen_++, 1));
   // Loading a checkpoint comes before the first step, so time the others from its end.
   if (steps_seen_ == 1) start_ = Clock::now();

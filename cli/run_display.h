@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cli/host.h"
 #include "cli/status.h"
 #include "workflows/compare.h"
 
@@ -16,13 +17,15 @@ class RunDisplay : public CompareObserver {
   void on_spike(const Spike& spike) override { status_.say("spike      " + label_ + spike.describe()); }
   void on_verdict(const Spike& spike) override { status_.say("verdict    " + spike.verdict); }
   void on_note(const std::string& note) override { status_.note(note); }
+  bool should_stop() override { return host().is_interrupted(); }
 
   bool has_stepped() const { return steps_seen_ > 0; }
 
  protected:
   Status& status_;
   std::string label_;  // names the run, in a comparison
-  int64_t runs_to_come_ = 0;
+  std::string run_;
+  int64_t seed_ = 0, runs_to_come_ = 0;
   int64_t steps_, tokens_per_step_;
 
  private:

@@ -1,12 +1,11 @@
 #include "cli/status.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <cmath>
-#include <cstdio>
 #include <utility>
 
+#include "cli/host.h"
 #include "core/check.h"
 #include "core/gpu.h"
 #include "core/gpu_defects.h"
@@ -28,11 +27,11 @@ std::string describe_duration(double seconds) {
 
 void print_table(const Table& rows) { fmt::print("{}", aligned(rows)); }
 
-Status::Status(const World& world) : world_(world), on_terminal_(isatty(STDERR_FILENO) != 0) {}
+Status::Status(const World& world) : world_(world), on_terminal_(host().rewrites_lines()) {}
 
 void Status::say(const std::string& line) {
   clear_progress();
-  if (world_.is_first()) std::fputs((line + "\n").c_str(), stderr);
+  if (world_.is_first()) host().show(line + "\n");
 }
 
 void Status::note_idle(bool applies, std::string_view flag, std::string_view reason) {
@@ -77,12 +76,13 @@ bool Status::progress_is_due() const {
 void Status::show_progress(const std::string& line) {
   last_progress_ = Clock::now();
   if (!on_terminal_ || !world_.is_first()) return say(line);
-  std::fputs(fmt::format("\r{}\x1B[K", line).c_str(), stderr);
+  host().show(fmt::format("\r{}\x1B[K", line));
   progress_shows_ = true;
 }
 
 Progress Status::bar(std::string label) {
   return [this, label = std::move(label), start = Clock::now()](double share) {
+    host().throw_if_interrupted();
     if (share <= 0 || !progress_is_due()) return;
     constexpr size_t kWidth = 20;
     show_progress(fmt::format("{:<10} [{:.<{}}] {:.0f}%  {} left", label,
@@ -99,7 +99,7 @@ Batches Status::with_progress(const Batches& batches) {
 }
 
 void Status::clear_progress() {
-  if (std::exchange(progress_shows_, false)) std::fputs("\r\x1B[K", stderr);
+  if (std::exchange(progress_shows_, false)) host().show("\r\x1B[K");
 }
 
 }  // namespace mantissa::cli

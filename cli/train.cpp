@@ -89,7 +89,7 @@ void train(const Arguments& arguments, const World& world, const RepeatedPhase& 
   const RunSummary summary = Run(world, task, options, display, phase.role).run();
   status.clear_progress();
   if (!world.is_first() || summary.stopped) return;
-  arguments.json ? fmt::print("{}", summary.json(-1))
+  arguments.json ? host().give(summary.json(-1), summary.folder)
                  : print(summary, task.plan(), options.profile && display.has_stepped(), status);
   if (options.report) status.say(fmt::format("report     {}", summary.folder / analysis::kReportFile));
 }
@@ -106,6 +106,7 @@ void repeat(const Arguments& arguments, const World& world) {
     phase.config.MergeFrom(others);
     bool has_started = false;
     train(arguments, world, phase, has_started);
+    host().throw_if_interrupted();
   }
 }
 

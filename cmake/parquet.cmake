@@ -23,10 +23,12 @@ if(NOT EXISTS "${MANTISSA_MODULE_FOLDER}/include")
 endif()
 file(GLOB_RECURSE MANTISSA_ARROW_LICENCES "${arrow_folder}/*.dist-info/*LICENSE.txt" "${arrow_folder}/*.dist-info/*NOTICE.txt")
 
+set(MANTISSA_PARQUET_TARGET mantissa_parquet)
 add_library(mantissa_parquet MODULE data/records/arrow/parquet_module.cpp)
 target_include_directories(mantissa_parquet SYSTEM PRIVATE "${MANTISSA_MODULE_FOLDER}/include")
 target_include_directories(mantissa_parquet PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(mantissa_parquet PRIVATE mantissa_warnings nlohmann_json::nlohmann_json ${MANTISSA_ARROW_LIBRARIES})
 target_compile_options(mantissa_parquet PRIVATE -O1)
 set_target_properties(mantissa_parquet PROPERTIES
-  LIBRARY_OUTPUT_DIRECTORY "${MANTISSA_MODULE_FOLDER}" BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
+  LIBRARY_OUTPUT_DIRECTORY "${MANTISSA_MODULE_FOLDER}" BUILD_WITH_INSTALL_RPATH ON
+  INSTALL_RPATH "$ORIGIN;$ORIGIN/../pyarrow")  # the second is for the Python package

@@ -45,6 +45,12 @@ void Allocator::deallocate(std::byte* address) {
   if (keeps_ == Keeps::nothing) release_unused_segments();
 }
 
+bool Allocator::holds(const std::byte* address) const {
+  const std::scoped_lock lock(mutex_);
+  const auto after = segments_.upper_bound(address);
+  return after != segments_.begin() && address < std::prev(after)->first + std::prev(after)->second;
+}
+
 MemoryUse Allocator::use() const {
   const std::scoped_lock lock(mutex_);
   return use_;

@@ -44,6 +44,8 @@ class Allocator : NonCopyable {
 
   std::byte* allocate(int64_t bytes);
   void deallocate(std::byte* address);
+  // Whether the address lies in one of this allocator's segments.
+  bool holds(const std::byte* address) const;
   MemoryUse use() const;
   // Resets the peak to the bytes that are in use.
   void forget_peak();
@@ -74,7 +76,7 @@ class Allocator : NonCopyable {
   mutable std::mutex mutex_;
   Blocks blocks_;
   std::set<std::pair<int64_t, std::byte*>> free_by_size_;
-  std::map<std::byte*, int64_t> segments_;
+  std::map<std::byte*, int64_t, std::less<>> segments_;
   MemoryUse use_;
   uint64_t marks_ = 0, fingerprint_ = 0;
 };

@@ -9,6 +9,7 @@
 #include "core/device_runtime.h"
 #include "core/gpu.h"
 #include "core/host_limits.h"
+#include "core/tensor.h"
 #include "core/text.h"
 
 namespace mantissa {
@@ -17,17 +18,15 @@ namespace {
 class HostPages final : public SegmentSource {
  public:
   std::byte* acquire(int64_t bytes) override {
-    void* pages =
-        mmap(nullptr, bytes + kReadableSlack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* pages = mmap(nullptr, bytes + Tensor::kReadableSlack, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return nullptr;
     madvise(pages, bytes, MADV_HUGEPAGE);  // a GEMM touches more small pages than the TLB holds
     return static_cast<std::byte*>(pages);
   }
-  void release(std::byte* segment, int64_t bytes) override { munmap(segment, bytes + kReadableSlack); }
-
- private:
-  // Vector code may read, but never write, this far past the end of any tensor.
-  static constexpr int64_t kReadableSlack = 256;
+  void release(std::byte* segment, int64_t bytes) override {
+    munmap(segment, bytes + Tensor::kReadableSlack);
+  }
 };
 
 class HostRuntime final : public DeviceRuntime {

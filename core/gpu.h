@@ -32,6 +32,10 @@ void use_gpu(int index);
 const Gpu& gpu();
 DeviceRuntime& runtime();
 
+// Queues the kernels and copies of `work` on `stream`, a cudaStream_t of another library's. They still run
+// after all our earlier ones and before all later ones, which the reuse of freed memory relies on.
+void on_stream(void* stream, FunctionRef<void()> work);
+
 struct LibraryReport {
   std::string name;
   std::string version, path;

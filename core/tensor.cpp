@@ -46,6 +46,16 @@ Tensor Tensor::zeros(const Shape& shape, DType dtype, Device device) {
   return tensor;
 }
 
+Tensor Tensor::borrow(std::shared_ptr<std::byte> elements, const Shape& shape, DType dtype, Device device) {
+  require(elements != nullptr, "borrow: the address is null");
+  Tensor tensor;
+  tensor.storage_ = std::move(elements);
+  tensor.shape_ = shape;
+  tensor.dtype_ = dtype;
+  tensor.device_ = device;
+  return tensor;
+}
+
 Tensor Tensor::scalar(float value, Device device) {
   Tensor tensor = empty({}, DType::fp32, device);
   runtime_of(device).upload(tensor.data(), reinterpret_cast<const std::byte*>(&value), sizeof value);

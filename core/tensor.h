@@ -15,10 +15,15 @@ namespace mantissa {
 // elements can still be written.
 class Tensor {
  public:
+  static constexpr int64_t kReadableSlack = 256;
+
   Tensor() = default;
 
   static Tensor empty(const Shape& shape, DType dtype = DType::fp32, Device device = Device::cpu);
   static Tensor zeros(const Shape& shape, DType dtype = DType::fp32, Device device = Device::cpu);
+  // A view of `elements`, which something else has allocated. On the CPU, kernels may read up to
+  // `kReadableSlack` bytes past the end, so those must be readable too.
+  static Tensor borrow(std::shared_ptr<std::byte> elements, const Shape& shape, DType dtype, Device device);
   static Tensor scalar(float value, Device device = Device::cpu);
   static Tensor from_floats(const Shape& shape, const std::vector<float>& values);
   static Tensor from_ints(const Shape& shape, const std::vector<int32_t>& values);

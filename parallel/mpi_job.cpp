@@ -1,5 +1,6 @@
 #include "parallel/mpi_job.h"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -58,7 +59,7 @@ bool under_launcher() {
 
 void stop_other_ranks(int exit_status) {
   int started = 0;
-  MPI_Initialized(&started);
+  if (under_launcher()) MPI_Initialized(&started);
   if (started == 0 || mpi_has_ended() || std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr) return;
   std::fflush(nullptr);
   alarm(3);  // in case the launcher does not answer
@@ -66,6 +67,9 @@ void stop_other_ranks(int exit_status) {
 }
 
 std::string mpi_version() {
+  // The Python package loads MPI only under a launcher.
+  if (dlsym(RTLD_DEFAULT, "MPI_Get_library_version") == nullptr)
+    return "not loaded, since no launcher started this";
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
   int length = 0;
   check_mpi(MPI_Get_library_version(text.data(), &length), "MPI_Get_library_version");

@@ -55,11 +55,14 @@ foreach(ranks 6 8)
 endforeach()
 
 # What a machine without nvcc gets.
-add_executable(mantissa_without_cuda)
+add_executable(mantissa_without_cuda ../cli/main.cpp)
 target_link_libraries(mantissa_without_cuda PRIVATE mantissa_commands mantissa_common mantissa_absent_cuda mantissa_protos)
 set_target_properties(mantissa_without_cuda PROPERTIES OUTPUT_NAME mantissa RUNTIME_OUTPUT_DIRECTORY without-cuda)
 add_dependencies(mantissa_tests mantissa mantissa_without_cuda train_transformer fit_surface shard_own_model
   fine_tune_qat classify_spirals compare_own_quantizer)
+
+add_executable(record_linear programs/record_linear.cpp)  # for scripts/wheel-test
+target_link_libraries(record_linear PRIVATE mantissa_internal mantissa_library)
 
 # The first release's example programs, which never change, and each of its public headers on its own.
 file(GLOB released_examples fixtures/v1/examples/*.cpp)

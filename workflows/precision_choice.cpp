@@ -27,6 +27,30 @@ constexpr auto kZeroPoints = std::to_array<Named<ZeroPoint>>(
 constexpr auto kDTypes =
     std::to_array<Named<DType>>({{"fp32", DType::fp32}, {"bf16", DType::bf16}, {"fp16", DType::fp16}});
 
+thread_local std::vector<std::shared_ptr<const Quantizer>> named_quantizers;
+
+class AbsentQuantizer final : public Quantizer {
+ public:
+  explicit AbsentQuantizer(std::string name) : name_(std::move(name)) {}
+
+  std::string name() const override { return name_; }
+  Tensor round(const Tensor& /*x*/, int /*summed_axis*/, const RandomNumbers& /*random*/) const override {
+    fail(
+        "the quantiser '{}' is a Python function; pass the mantissa.Recipe that holds it, or use another "
+        "precision",
+        name_);
+  }
+
+ private:
+  std::string name_;
+};
+
+std::shared_ptr<const Quantizer> quantizer_named(const std::string& name) {
+  const auto found = std::ranges::find(named_quantizers, name, &Quantizer::name);
+  if (found != named_quantizers.end()) return *found;
+  return name.empty() ? nullptr : std::make_shared<AbsentQuantizer>(name);
+}
+
 BlockShape block_named(const std::string& name) {
   const std::string text = lower_case(name);
   if (text == "row") return {1, BlockShape::kWholeAxis};
@@ -46,6 +70,7 @@ void apply(const proto::Operand& given, OperandSpec& operand) {
     if (is_fitted(rule) ? format == format_named("nvfp4") : format.block_scale == BlockScale::e8m0)
       format.scale_rule = rule;
   }
+  if (given.has_quantizer()) operand.quantizer = quantizer_named(given.quantizer());
   if (given.has_rounding()) operand.rounding = row_named(kRoundings, given.rounding(), "rounding").value;
   if (given.has_block_scale())
     format.block_scale = row_named(kBlockScales, given.block_scale(), "block_scale").value;
@@ -189,6 +214,11 @@ Precision defined_by(const proto::Recipe& given, const std::vector<Precision>& e
 }
 
 }  // namespace
+
+NamedQuantizers::NamedQuantizers(std::vector<std::shared_ptr<const Quantizer>> quantizers)
+    : outer_(std::exchange(named_quantizers, std::move(quantizers))) {}
+
+NamedQuantizers::~NamedQuantizers() { named_quantizers = std::move(outer_); }
 
 std::vector<Precision> recipes_in(const TrainConfig& config) {
   std::vector<Precision> recipes;

@@ -32,13 +32,27 @@ class ComputeQueue {
     return stream_;
   }
 
+  // Makes `next` the stream, behind what the present one has queued. Returns the present one.
+  cudaStream_t continue_on(cudaStream_t next) {
+    if (next == stream_) return next;
+    handover_.record(stream_);
+    handover_.hold_back(next);
+    return std::exchange(stream_, next);
+  }
+
  private:
   static constexpr uint64_t kStretch = 128;
 
   cudaStream_t stream_ = nullptr;
   std::array<Event, 4> marks_;
+  Event handover_;
   uint64_t admitted_ = 0;
 };
+
+ComputeQueue& compute_queue() {
+  static auto* const queue = new ComputeQueue;
+  return *queue;
+}
 
 std::vector<const std::function<void(double)>*>& watchdogs() {
   static auto* const all = new std::vector<const std::function<void(double)>*>;
@@ -70,9 +84,18 @@ void check(cudaError_t status, const char* call) {
   fail("CUDA failed in {}: {}", call, cudaGetErrorString(status));
 }
 
-cudaStream_t compute_stream() {
-  static auto* const queue = new ComputeQueue;
-  return queue->admit();
+cudaStream_t compute_stream() { return compute_queue().admit(); }
+
+void on_stream(void* stream, FunctionRef<void()> work) {
+  runtime();  // it keeps the stream on which it starts, which must be our own
+  cudaStream_t own = compute_queue().continue_on(static_cast<cudaStream_t>(stream));
+  try {
+    work();
+  } catch (...) {
+    compute_queue().continue_on(own);
+    throw;
+  }
+  compute_queue().continue_on(own);
 }
 
 void allow_shared_bytes(const void* kernel, int64_t bytes) {

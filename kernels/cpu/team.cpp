@@ -140,6 +140,14 @@ void suggest_thread_count(int threads) {
   if (std::getenv("OMP_NUM_THREADS") == nullptr) suggested_threads = std::min(threads, kMaxThreads);
 }
 
+void with_thread_count(int threads, FunctionRef<void()> body) {
+  const struct Restore {
+    int before;
+    ~Restore() { chosen_threads = before; }
+  } restore{chosen_threads.exchange(std::min(threads, kMaxThreads))};
+  body();
+}
+
 void with_team(FunctionRef<void()> body) {
   if (led_team != nullptr || inside_task) return body();
   const int size = thread_count();

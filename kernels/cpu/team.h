@@ -18,6 +18,9 @@ cpu_set_t allowed_cores();
 // Sets the default thread count, which `set_thread_count` and OMP_NUM_THREADS override.
 void suggest_thread_count(int threads);
 
+// Runs `body` with that many threads, or with 0 the default, and then undoes any `set_thread_count`.
+void with_thread_count(int threads, FunctionRef<void()> body);
+
 // Runs `body` on the calling thread, while the other threads wait to serve its `parallel_for` calls.
 void with_team(FunctionRef<void()> body);
 

@@ -36,6 +36,7 @@ const cuda::Survey& cuda::survey() {
 std::vector<cuda::LibraryReport> cuda::survey_libraries() { return {}; }
 std::vector<std::string> cuda::describe_defects() { return {}; }
 void cuda::use_gpu(int /*index*/) { refuse(); }
+void cuda::on_stream(void* /*stream*/, FunctionRef<void()> /*work*/) { refuse(); }
 const cuda::Gpu& cuda::gpu() { refuse(); }
 DeviceRuntime& cuda::runtime() { refuse(); }
 std::shared_ptr<const Communicator> nccl_world(const std::shared_ptr<const Communicator>& /*host*/) {

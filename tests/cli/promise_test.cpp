@@ -36,5 +36,12 @@ TEST_F(Promise, EveryCommandKeepsItsFlagsAndOutputKeys) {
   EXPECT_TRUE(mentions(run("mantissa --version").out, {"mantissa "}));
 }
 
+TEST_F(Promise, AMixtureOfOurOwnTypeKeepsTheLossThatItWasSavedWith) {
+  copy_fixture("v2/mixture", "mixture");
+  const Json saved = read_json_object(fixture("v2/mixture/summary.json"));
+  EXPECT_NEAR(run("mantissa eval --json --model mixture/model --data mixture/text.txt").json()["loss"],
+              saved["val_loss"], 1e-5);
+}
+
 }  // namespace
 }  // namespace mantissa::test

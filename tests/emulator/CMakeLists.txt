@@ -15,7 +15,7 @@ target_link_libraries(mantissa_emulator PUBLIC mantissa_internal mantissa_cuda_h
 target_compile_options(mantissa_emulator PRIVATE -O2)
 
 set(emulated_library mantissa_common mantissa_cuda_host mantissa_emulated_kernels mantissa_emulator)
-add_executable(mantissa_emulated)
+add_executable(mantissa_emulated ../../cli/main.cpp)
 target_link_libraries(mantissa_emulated PRIVATE mantissa_commands mantissa_protos ${emulated_library})
 add_executable(mantissa_emulated_tests ../backends/emulated.cpp ${test_sources})
 target_link_libraries(mantissa_emulated_tests PRIVATE mantissa_shared_tests mantissa_cuda_tests ${emulated_library})

@@ -2,6 +2,7 @@
 #include "tests/emulator/device_code.h"
 // The headers below contain device code, so they must come after device_code.h.
 #include "core/cuda/stream.h"
+#include "core/gpu.h"
 #include "kernels/cuda/cublaslt.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/elementwise.h"
@@ -115,6 +116,21 @@ TEST(TheEmulator, CatchesASwappedLeadingDimension) {
   EXPECT_EQ(product(3, 3), (Doubles{1, 4, 7, 10, 2, 5, 8, 11}));
   EXPECT_DEATH(product(2, 3), "a leading dimension is less");
   EXPECT_DEATH(product(3, 4), "A needs 60 bytes");
+}
+
+// The emulator postpones a stream's work, so each result is right only if the streams wait for each other.
+TEST(AnotherLibrarysStream, TakesOurKernelsInOrder) {
+  cudaStream_t theirs = nullptr;
+  cuda::check(cudaStreamCreateWithFlags(&theirs, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  const Tensor x = blank({kCount});
+  kernels::fill(x, 3);
+  cuda::on_stream(theirs, [&] {
+    EXPECT_EQ(cuda::compute_stream(), theirs);
+    kernels::binary(kernels::Binary::multiply, x, x, x);
+  });
+  EXPECT_NE(cuda::compute_stream(), theirs);
+  kernels::binary(kernels::Binary::add, x, x, x);
+  EXPECT_EQ(doubles(x), Doubles(kCount, 18));
 }
 
 }  // namespace
