@@ -58,7 +58,9 @@ def compare_pipelines(data: Path, rounds: int) -> None:
         return step_ms(2, flags | {"pipeline_parallel": 2})
 
     report_ratio("one core over two stages", rounds, lambda: step_ms(1, flags), staged)
-    report_ratio("PyTorch's two stages over ours", rounds, lambda: settled(json.loads(run(peer).stdout)["step_ms"]), staged)
+    report_ratio(
+        "PyTorch's two stages over ours", rounds, lambda: settled(json.loads(run(peer).stdout)["step_ms"]), staged
+    )
 
 
 def compare_experts(data: Path, size: str, precision: str, rounds: int) -> None:

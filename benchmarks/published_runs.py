@@ -19,7 +19,15 @@ STAGED = f"{SPLIT} {FP8} --recompute --pipeline-parallel 8"
 # The source, the model, the GPUs, the batch, the context, the flags, and the published tokens/s for each GPU.
 RUNS = [
     ("NeMo 24.09", "8B", 8, 128, 8192, "--gpu h100 --shard optimizer --context-parallel 2 --micro-batch 1", 10153),
-    ("NeMo 24.09", "8B", 8, 128, 8192, f"--gpu h100 --shard optimizer --context-parallel 2 --micro-batch 1 {FP8}", 13555),
+    (
+        "NeMo 24.09",
+        "8B",
+        8,
+        128,
+        8192,
+        f"--gpu h100 --shard optimizer --context-parallel 2 --micro-batch 1 {FP8}",
+        13555,
+    ),
     ("torchtitan", "8B", 8, 16, 8192, f"{FSDP} --selective", 6667),
     ("torchtitan", "8B", 8, 16, 8192, f"{FSDP} {FP8} --selective", 8532),
     ("torchtitan", "8B", 128, 256, 8192, f"{FSDP} --selective", 6514),

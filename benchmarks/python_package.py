@@ -68,7 +68,10 @@ def stepper(change: Callable[[Gpt], object]) -> Work:
 
 
 def compare_steps(precisions: list[str], rounds: int) -> None:
-    works = {"PyTorch's FP32": stepper(lambda _: None), "torchao's MXFP8": stepper(partial(emulate, format_name="mxfp8"))}
+    works = {
+        "PyTorch's FP32": stepper(lambda _: None),
+        "torchao's MXFP8": stepper(partial(emulate, format_name="mxfp8")),
+    }
     works |= {f"`{name}`": stepper(partial(mantissa.torch.convert, precision=name)) for name in precisions}
     times = in_turns(works, rounds)
     exact, emulated, *_ = times.values()

@@ -88,6 +88,9 @@ void train(const Arguments& arguments, const World& world, const RepeatedPhase& 
   TrainDisplay display(status, task.resolved_config(), task, has_started);
   const RunSummary summary = Run(world, task, options, display, phase.role).run();
   status.clear_progress();
+  if (summary.stopped && host().is_interrupted())
+    status.say(fmt::format("stopped    after step {}; to continue, resume the run in {}", summary.steps,
+                           summary.folder));
   if (!world.is_first() || summary.stopped) return;
   arguments.json ? host().give(summary.json(-1), summary.folder)
                  : print(summary, task.plan(), options.profile && display.has_stepped(), status);

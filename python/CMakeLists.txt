@@ -9,6 +9,9 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
 if(MANTISSA_BUILD_TREE)
   include(../cmake/dependencies.cmake)
   find_package(CUDAToolkit QUIET)
@@ -16,16 +19,13 @@ if(MANTISSA_BUILD_TREE)
   set(built Built::)
   set(library Built::mantissa)
 else()
-  # pip hides the machine's packages through this variable, but the library's build needs them: pip itself, and NVIDIA's.
-  set(isolation "$ENV{PYTHONPATH}")
+  # pip hides the environment's packages through these variables, but the library's build needs pip itself and NVIDIA's.
   unset(ENV{PYTHONPATH})
+  unset(ENV{PYTHONNOUSERSITE})
+  set(MANTISSA_PYTHON "${Python_EXECUTABLE}" CACHE FILEPATH "The Python whose packages the library's build takes")
   add_subdirectory(.. library EXCLUDE_FROM_ALL)
-  set(ENV{PYTHONPATH} "${isolation}")
   set(library mantissa_library)
 endif()
-
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
 
 # With weak references to MPI, the linker drops its library, and the module loads where there is none.
 add_custom_command(OUTPUT weak_mpi.a DEPENDS ${library} VERBATIM

@@ -21,9 +21,17 @@ class ComputeQueue {
   ComputeQueue() {
     gpu();
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+    wanted_ = stream_;
   }
 
   cudaStream_t admit() {
+    // Handing over as late as this also waits for whatever another library has since queued on the old
+    // stream, which may still read tensors that it has freed.
+    if (stream_ != wanted_) {
+      handover_.record(stream_);
+      handover_.hold_back(wanted_);
+      stream_ = wanted_;
+    }
     if (!Graph::is_capturing() && ++admitted_ % kStretch == 0) {
       Event& oldest = marks_[admitted_ / kStretch % marks_.size()];
       oldest.wait();
@@ -32,18 +40,13 @@ class ComputeQueue {
     return stream_;
   }
 
-  // Makes `next` the stream, behind what the present one has queued. Returns the present one.
-  cudaStream_t continue_on(cudaStream_t next) {
-    if (next == stream_) return next;
-    handover_.record(stream_);
-    handover_.hold_back(next);
-    return std::exchange(stream_, next);
-  }
+  // Makes `next` the stream of later launches, and returns the one that was.
+  cudaStream_t ask_for(cudaStream_t next) { return std::exchange(wanted_, next); }
 
  private:
   static constexpr uint64_t kStretch = 128;
 
-  cudaStream_t stream_ = nullptr;
+  cudaStream_t stream_ = nullptr, wanted_ = nullptr;
   std::array<Event, 4> marks_;
   Event handover_;
   uint64_t admitted_ = 0;
@@ -88,14 +91,11 @@ cudaStream_t compute_stream() { return compute_queue().admit(); }
 
 void on_stream(void* stream, FunctionRef<void()> work) {
   runtime();  // it keeps the stream on which it starts, which must be our own
-  cudaStream_t own = compute_queue().continue_on(static_cast<cudaStream_t>(stream));
-  try {
-    work();
-  } catch (...) {
-    compute_queue().continue_on(own);
-    throw;
-  }
-  compute_queue().continue_on(own);
+  const struct Restore {
+    cudaStream_t before;
+    ~Restore() { compute_queue().ask_for(before); }
+  } restore{compute_queue().ask_for(static_cast<cudaStream_t>(stream))};
+  work();
 }
 
 void allow_shared_bytes(const void* kernel, int64_t bytes) {

@@ -73,7 +73,9 @@ def main() -> None:
     torch.manual_seed(0)
     held_out = windows_of(last_tenth, 256)
 
-    runs = {name: [train(name, seed + 1, args.steps, text, held_out) for seed in range(args.seeds)] for name in PRECISIONS}
+    runs = {
+        name: [train(name, seed + 1, args.steps, text, held_out) for seed in range(args.seeds)] for name in PRECISIONS
+    }
     for result in mantissa.compare_runs(runs, out=args.out)["results"][1:]:
         gap, interval = result["gap_percent"], result["interval_percent"]
         ends = f" ({interval[0]:+.2f}% to {interval[1]:+.2f}%)" if interval else ""

@@ -45,7 +45,8 @@ def cast(
 ) -> Array:
     """Rounds a NumPy array or a PyTorch tensor to `format`, in blocks along its last axis, as `mantissa cast` does.
 
-    Returns a new array of the same kind and shape, in float32, which holds every format's values exactly.
+    Returns a new array of the same kind and shape, in float32.
+    Stochastic rounding follows from `seed`, which is 1 by default, so give each call its own.
     """
     caster = core.Caster(
         checked_text("format", format),
@@ -63,5 +64,5 @@ def cast(
         rounded = cast_tensor(caster, x)
     else:
         array = as_float32("x", x)
-        rounded = np.from_dlpack(caster(array, core.Place())) if array.size else array.copy()
+        rounded = np.asarray(caster(array, core.Place())) if array.size else array.copy()
     return rounded

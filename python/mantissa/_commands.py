@@ -7,11 +7,13 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mantissa._native import Error, core
 from mantissa._recipe import Recipe, definitions
@@ -70,7 +72,7 @@ def generate(**flags: Any) -> Result:
 def _text_of(keyword: str, value: object) -> bytes:
     if isinstance(value, Recipe):
         value = value.name
-    elif isinstance(value, numbers.Real):
+    elif isinstance(value, numbers.Real | np.bool_):
         value = str(value)
     if not isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f"{keyword} takes a string, a number or a path, not {value!r}")
@@ -90,13 +92,13 @@ def _arguments(command: str, flags: Mapping[str, Any]) -> tuple[list[bytes], lis
         if value is None:
             continue
         if takes == core.Takes.NOTHING:
-            if not isinstance(value, numbers.Integral) or value not in (True, False):
+            if not isinstance(value, numbers.Integral | np.bool_) or value not in (True, False):
                 raise TypeError(f"{keyword} takes True or False, not {value!r}")
             arguments += [flag] if value else []
             continue
         if keyword == "vary" and isinstance(value, Mapping):
-            value = [b"=".join([_text_of(keyword, k), b",".join(_texts_of(keyword, v))]) for k, v in value.items()]
-        values = value if takes == core.Takes.MANY and isinstance(value, list | tuple) else [value]
+            value = [_varied(*item) for item in value.items()]
+        values = _items_of(value) if takes == core.Takes.MANY else [value]
         arguments += [flag + b"=" + _text_of(keyword, one) for one in values]
         recipes += [one for one in values if isinstance(one, Recipe)]
     if recipes and "config" not in known:
@@ -104,8 +106,12 @@ def _arguments(command: str, flags: Mapping[str, Any]) -> tuple[list[bytes], lis
     return arguments, recipes
 
 
-def _texts_of(keyword: str, values: object) -> list[bytes]:
-    return [_text_of(keyword, one) for one in (values if isinstance(values, list | tuple) else [values])]
+def _items_of(value: object) -> list[object]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else [value]
+
+
+def _varied(flag: object, values: object) -> bytes:
+    return _text_of("vary", flag) + b"=" + b",".join(_text_of("vary", one) for one in _items_of(values))
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def _with_bases(recipes: Iterable[Recipe]) -> list[Recipe]:
 
 def _adapted(name: str, quantizer: Quantizer) -> Quantizer:
     def round_matrix(x: Any, axis: int, seed: list[int]) -> Any:
-        matrix = np.from_dlpack(x)
+        matrix = np.asarray(x)
         origin = f"the result of the quantiser {name}"
         rounded = as_float32(origin, quantizer(matrix, axis, np.random.default_rng(seed)))
         if rounded.shape != matrix.shape:

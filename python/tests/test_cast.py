@@ -1,6 +1,5 @@
 import subprocess
 
-import mantissa
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +7,8 @@ import torch
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+
+import mantissa
 
 ELEMENTS = {
     "bf16": ml_dtypes.bfloat16,

@@ -6,9 +6,10 @@ import sys
 import threading
 from pathlib import Path
 
-import mantissa
 import numpy as np
 import pytest
+
+import mantissa
 
 COMMAND = Path(sys.executable).with_name("mantissa")
 
@@ -31,7 +32,9 @@ def test_each_function_returns_what_the_program_prints(tiny, build):
     model = {"model": run.folder / "model", "threads": 1}
     on_text = {**model, "data": tiny["data"]}
     assert mantissa.evaluate(**on_text) == printed("eval", **on_text)
-    assert mantissa.probe(**on_text, precisions=["bf16", "nvfp4"]) == printed("probe", **on_text, precisions="bf16,nvfp4")
+    assert mantissa.probe(**on_text, precisions=["bf16", "nvfp4"]) == printed(
+        "probe", **on_text, precisions="bf16,nvfp4"
+    )
     assert mantissa.quantize(**model, format="int8", out="a") == printed("quantize", **model, format="int8", out="b")
     for prompt in ["--tokens", "[1, 2]", "", "é=\n"]:
         asked = {**model, "prompt": prompt, "tokens": 4}
@@ -149,8 +152,14 @@ def test_own_runs_get_students_interval(tmp_path):
     assert "mine" in (page := (tmp_path / "report.html").read_text()) and "<mine>" not in page
     with pytest.warns(UserWarning, match="diverged"):
         assert mantissa.compare_runs({"a": [1, 1, 1], "b": [1, 1, np.nan]})["results"][1]["diverged"][0]["seed"] == 3
-    for bad in [{"a": [1]}, {"a": [1], "b": [1, 2]}, {"a": [1], "b": [-1]}, {"a": [1], "b": [{"loss": 1}]}]:
-        with pytest.raises(mantissa.Error):
+    for bad in [
+        {"a": [1]},
+        {"a": [1], "b": [1, 2]},
+        {"a": [1], "b": [-1]},
+        {"a": [1], "b": [{"loss": 1}]},
+        {"a": {1: 2}, "b": {1: 3}},
+    ]:
+        with pytest.raises((TypeError, mantissa.Error)):
             mantissa.compare_runs(bad)
 
 

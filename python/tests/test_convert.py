@@ -3,13 +3,14 @@ import math
 import pickle
 import subprocess
 
-import mantissa
 import pytest
 import torch
-from mantissa.torch import convert
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import mantissa
+from mantissa.torch import convert
 
 
 @pytest.fixture(autouse=True)
@@ -73,14 +74,17 @@ def test_delayed_scales_come_from_earlier_steps():
     assert [one.item() for one in sums] == [32, 32, 128]  # the second is clipped at the first's amax
 
 
-def test_the_pull_moves_weights_toward_their_grid_but_not_an_embeddings():
-    recipe = mantissa.Recipe("pulled", "fp32", weight={"format": "mxfp4"}, pull={"strength": 5, "start": 0.5, "power": 1})
+@pytest.mark.parametrize("in_closure", [False, True])
+def test_the_pull_moves_weights_toward_their_grid_but_not_an_embeddings(in_closure):
+    recipe = mantissa.Recipe(
+        "pulled", "fp32", weight={"format": "mxfp4"}, pull={"strength": 5, "start": 0.5, "power": 1}
+    )
     model = nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 32), nn.Linear(32, 8))
     model[2].weight = model[0].weight
     convert(model, recipe, steps=4, first_step=3)
     weight, table = model[1].weight.detach().clone(), model[0].weight.detach().clone()
-    (0 * model(torch.arange(8)).sum()).backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    backward = (0 * model(torch.arange(8)).sum()).backward
+    torch.optim.SGD(model.parameters(), lr=0.1).step(backward if in_closure else backward())
     torch.testing.assert_close(model[1].weight, weight + 5 * 0.1 * 0.5 * (mantissa.cast(weight, "mxfp4") - weight))
     assert torch.equal(model[0].weight, table)
     with pytest.warns(UserWarning, match="steps="):
@@ -110,6 +114,26 @@ def test_excluded_layers_stay_pytorchs():
     exact = model[0](x)
     convert(convert(model, "mxfp8"), "nvfp4", exclude="0")
     assert torch.equal(model[0](x), exact) and "nvfp4" in repr(model[1])
+    wrapped = convert(nn.ModuleDict({"base": nn.ModuleDict({"body": mlp(), "head": mlp()})}), "bf16", ["head"])
+    assert [repr(part).count("bf16") for part in wrapped["base"].values()] == [2, 0]
+
+
+def test_checkpointing_takes_an_input_that_is_copied_only_when_recomputed():
+    layer, memory = convert(nn.Linear(8, 8), "fp32"), torch.ones(4096)
+    to_page_end = -memory.data_ptr() % 4096 // 4 + 1024
+    places = iter([to_page_end, to_page_end - 32])
+    checkpoint(lambda: layer(memory[next(places) :][:32].view(2, 2, 8)), use_reentrant=False).sum().backward()
+    assert torch.equal(layer.weight.grad, torch.full((8, 8), 4.0))
+
+
+def test_only_a_models_own_optimiser_ends_its_step_and_a_skip_does_not():
+    layers = [convert(nn.Linear(4, 4), "bf16") for _ in range(2)]
+    optimizer, scaler = torch.optim.AdamW(layers[0].parameters(), fused=True), torch.amp.GradScaler("cpu")
+    for factor in (1, math.inf):
+        scaler.scale(layers[1](layers[0](torch.ones(4))).sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert [layer.forward.__self__.conversion.step for layer in layers] == [2, 1]
 
 
 @pytest.mark.parametrize("preset", ["nvfp4", "quartet2", "fp8-delayed"])
@@ -141,6 +165,13 @@ def test_a_grad_scaler_sees_an_overflow_that_rounding_clips():
         scaler.update()
         scales.append(scaler.get_scale())
     assert scales == [2, 1, 1] and layer.weight.isfinite().all()
+
+
+@pytest.mark.parametrize("preset", ["nvfp4", "mxfp4", "fp8-delayed", "qat-int4"])
+def test_a_nan_reaches_the_result(preset):
+    x = torch.randn(4, 32)
+    x[1, 5] = math.nan
+    assert convert(nn.Linear(32, 8), preset)(x)[1].isnan().all()
 
 
 def test_odd_inputs_agree_with_pytorch():
@@ -178,6 +209,7 @@ def test_unreachable_layers_are_listed():
         torch.optim.SGD(model.parameters(), lr=0.1).step()
 
 
+@pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize(
     ("action", "named"),
     [
@@ -188,6 +220,7 @@ def test_unreachable_layers_are_listed():
         (lambda: convert(mlp(), "bf16", exclude=[mlp()]), "exclude"),
         (lambda: convert(mlp(), "bf16", steps=0), "steps"),
         (lambda: convert(mlp(), "bf16")(torch.ones(3, 63)), r"64 inputs.*\(3, 63\)"),
+        (lambda: convert(mlp(), "bf16")(torch.ones(64)).sum().backward(create_graph=True), "second derivative"),
         (lambda: convert(mlp(), "bf16")(torch.tensor(1.0)), "64 inputs"),
         (lambda: convert(mlp(), "bf16")(torch.ones(64).long()), "int64"),
         (lambda: convert(mlp().double(), "bf16")(torch.ones(64)), "float64"),

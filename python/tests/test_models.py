@@ -5,13 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import mantissa
 import pytest
 import torch
 import transformers
-from mantissa.torch import convert
 from torch import distributed, nn
 from torch.nn import functional
+
+import mantissa
+from mantissa.torch import convert
 
 
 def gpt2():

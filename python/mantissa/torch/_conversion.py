@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from mantissa._native import core
@@ -16,6 +17,7 @@ from mantissa.torch._linear import Layer
 from mantissa.torch._tensors import lent, place_of, received
 
 _trained: "weakref.WeakSet[Conversion]" = weakref.WeakSet()  # those with a backward pass since their last step
+_unsettled: "weakref.WeakSet[Conversion]" = weakref.WeakSet()  # those that have trained, and have a pull or OsciReset
 
 
 class Conversion:
@@ -28,7 +30,7 @@ class Conversion:
         self.layers = [Layer(self, index, *item) for index, item in enumerate(modules.items())]
         self._shapes = [(name or "linear", *matrix_of(module).shape) for name, module in modules.items()]
         self._native: dict[torch.device, Any] = {}
-        self._has_stepped = False
+        self._has_stepped = self._has_optimizer = False
         self._settling: list[Layer] = []
         self._steps = 0
         self.layers_on(torch.device("cpu"), core.Place())  # refuses a recipe that does not fit these layers
@@ -48,12 +50,22 @@ class Conversion:
         tied = {weight for module in model.modules() if module not in converted for weight in module.parameters(False)}
         self._settling = [layer for layer in self.layers if layer.module.weight not in tied]
         self._steps = steps
+        _watch_optimizers()  # before the first backward, which a closure runs inside the optimiser's step
 
     def await_optimizer(self) -> None:
         _watch_optimizers()
         _trained.add(self)
+        if self._settling:
+            _unsettled.add(self)
 
-    def before_step(self, rates: Mapping[torch.Tensor, Any]) -> None:
+    def is_stepped_by(self, weights: Mapping[Tensor, Any]) -> bool:
+        """Whether an optimiser of these weights ends this model's step. Any does if these layers were never trained."""
+        own = [parameter for layer in self.layers for parameter in layer.module.parameters()]
+        if holds := any(parameter in weights for parameter in own):
+            self._has_optimizer = True
+        return holds or not (self._has_optimizer or any(parameter.requires_grad for parameter in own))
+
+    def before_step(self, rates: Mapping[Tensor, Any]) -> None:
         for layer in self._settling:
             if layer.trained_in is None or layer.module.weight not in rates:
                 continue
@@ -86,21 +98,40 @@ class Conversion:
             warnings.warn(f"the model uses the weights of {bypassed} directly, so they are not rounded", stacklevel=2)
 
 
-# Another optimiser may hold the rest of a model's weights, and step after the first has ended the step.
-_settling: "weakref.WeakSet[Conversion]" = weakref.WeakSet()
+def _rates_of(optimizer: Optimizer) -> dict[Tensor, Any]:
+    """Each weight's learning rate. It is empty if a GradScaler has told a fused optimiser to skip this step."""
+    if getattr(optimizer, "found_inf", False):
+        return {}
+    return {weight: group.get("lr") or 0 for group in optimizer.param_groups for weight in group["params"]}
 
 
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    _settling.update(conversion for conversion in _trained if conversion._settling)
-    if _settling:
-        rates = {weight: group.get("lr") or 0 for group in optimizer.param_groups for weight in group["params"]}
-        for conversion in _settling:
+def _settle(optimizer: Optimizer) -> None:
+    if _unsettled:
+        rates = _rates_of(optimizer)
+        for conversion in _unsettled:
             conversion.before_step(rates)
 
 
-def _after_step(*_: Any) -> None:
-    while _trained:
-        _trained.pop().after_step()
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        return _settle(optimizer)
+
+    def closure_then_settle() -> Any:
+        loss = closure()
+        _settle(optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], closure_then_settle, *args[2:]), kwargs
+    return args, {**kwargs, "closure": closure_then_settle}
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if _trained and (rates := _rates_of(optimizer)):
+        for conversion in [conversion for conversion in _trained if conversion.is_stepped_by(rates)]:
+            _trained.remove(conversion)
+            conversion.after_step()
 
 
 @functools.cache

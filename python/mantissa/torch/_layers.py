@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from itertools import accumulate
 
 from torch import Tensor, nn
 
@@ -43,23 +42,25 @@ def _obstacle(module: nn.Module, parent: nn.Module | None) -> str | None:
     return "it has no size yet" if nn.parameter.is_lazy(module.weight) else None
 
 
+def _matching(names: list[str], pattern: str) -> set[str]:
+    """The names that match, or that lie below a module which does."""
+    return {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+
+
 def find_layers(model: nn.Module, exclude: str | Iterable[str]) -> tuple[dict[str, nn.Module], list[str]]:
     """The layers to convert, by name and in order, and a description of each that cannot be."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     given = exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
-    patterns = [checked_text("each pattern of exclude", pattern) for pattern in given]
+    patterns = [checked_text("each pattern of exclude", pattern) for pattern in given if pattern is not None]
     modules = dict(model.named_modules())
     obstacles = {name: _obstacle(module, modules.get(name.rpartition(".")[0])) for name, module in modules.items()}
     names = [name for name, module in modules.items() if obstacles[name] or _linear_class_of(module)]
 
     excluded = set()
     for pattern in patterns:
-        matched = {
-            name
-            for name in names
-            if any(fnmatchcase(path, pattern) for path in accumulate(name.split("."), "{}.{}".format))
-        }
+        # A wrapper, such as PEFT's, puts its own names in front of the model's.
+        matched = _matching(names, pattern) or _matching(names, f"*.{pattern}")
         if not matched:
             raise Error(f"exclude {pattern!r} matches no linear layer; the first ones are {names[:6]}")
         excluded |= matched

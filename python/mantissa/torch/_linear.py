@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from mantissa._native import Error, core
@@ -42,7 +41,7 @@ class Layer:
 
 @torch.compiler.disable
 def _forward(layer: Layer, x: Tensor) -> Tensor:
-    weight, bias, name = matrix_of(layer.module), layer.module.bias, layer.name or "the layer"
+    weight, bias, name = matrix_of(layer.module), layer.module.bias, f"the layer {layer.name!r}"
     require_operand(f"the weight of {name}", weight, weight.device)
     require_operand(f"the input of {name}", x, weight.device)
     if bias is not None:
@@ -59,21 +58,33 @@ def _forward(layer: Layer, x: Tensor) -> Tensor:
 
 class Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer, call: Any, dtype: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer, call: Any, dtype: Any
+    ) -> Tensor:
         ctx.layer, ctx.call = layer, call
         with place_of(x.device) as place:
             ctx.layers = layer.conversion.layers_on(x.device, place)
-            result, ctx.saved, arrays = ctx.layers.forward(call, place, lent(x), lent(weight), lent(bias), DTYPES[dtype])
+            result, ctx.saved, arrays = ctx.layers.forward(
+                call, place, lent(x), lent(weight), lent(bias), DTYPES[dtype]
+            )
             parts = [received(array) for array in arrays]
             if parts[0] is not None and parts[0].data_ptr() == x.data_ptr():
-                parts[0] = x  # it needed no rounding, and as `x` autograd notices if it is overwritten
+                parts[0] = x.reshape(
+                    parts[0].shape
+                )  # it needed no rounding, and so autograd notices if it is overwritten
             # A recomputed operand must come with the draw of its own rotation.
             ctx.save_for_backward(weight, torch.tensor(call.draw, device="cpu"), *parts)
-            return received(result)
+            y: Tensor = received(result)
+        # Some formats have no NaN. Only on the CPU is it free to ask whether rounding met one.
+        if x.is_cpu and parts[-1].item() and y.isfinite().all():
+            spoilt = ~x.isfinite().all(-1, keepdim=True) | ~weight.isfinite().all(-1)
+            y.masked_fill_(spoilt, math.nan)
+        return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise Error("a converted layer has no second derivative, so it cannot take create_graph=True")
         weight, draw, *parts = ctx.saved_tensors
         ctx.call.draw = int(draw)
         with place_of(weight.device) as place:

@@ -66,7 +66,10 @@ class _Prober:
             value = loss()
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise TypeError(f"loss must return a tensor of one number, not {value!r:.100}")
-            gradients = torch.autograd.grad(value * scale, self.parameters, materialize_grads=True)
+            found = torch.autograd.grad(value * scale, self.parameters, allow_unused=True)
+        if all(gradient is None for gradient in found):
+            raise Error("the loss depends on none of this model's parameters")
+        gradients = (torch.zeros_like(p) if g is None else g for p, g in zip(self.parameters, found, strict=True))
         return value.item(), [gradient.to_dense().float() for gradient in gradients]
 
     def _compare(
@@ -126,7 +129,7 @@ def probe(
     """
     layers, unreached = find_layers(model, exclude)
     warn_of_unreached(layers, unreached)
-    if not callable(loss) or not isinstance(batches, Iterable):
+    if not callable(loss) or not isinstance(batches, Iterable) or isinstance(batches, Mapping):
         raise TypeError("probe takes the model, the precisions, a list of batches, and a function from batch to loss")
     named = [precisions] if isinstance(precisions, str | Recipe) else precisions
     resolved, batches = [resolve(precision).at_end() for precision in named], list(batches)

@@ -53,6 +53,8 @@ def place_of(device: torch.device) -> Iterator[Any]:
         yield core.Place(torch.get_num_threads())
     else:
         with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                raise Error("Mantissa's kernels cannot be captured in a CUDA graph of PyTorch's")
             yield core.Place.on_gpu(device.index, torch.cuda.current_stream().cuda_stream)
 
 
