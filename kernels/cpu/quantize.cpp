@@ -100,10 +100,16 @@ class Quantize final : public kernels::QuantizeKernels {
     const int64_t columns = matrix.columns;
     parallel_ranges(matrix.rows, rows_per_task(columns), [&, scale, columns](int64_t first, int64_t last) {
       const Values results = Values(out) + first * columns;
-      RowDecoder(matrix, 0, columns, scratch(RowDecoder::room(columns))[0])
-          .read(first, last - first, [&](int64_t row, int64_t i, Floats v) MANTISSA_INLINE {
-            results.store(row * columns + i, v * splat(scale), std::min(kLanes, columns - i));
-          });
+      RowDecoder decoder(matrix, 0, columns, scratch(RowDecoder::room(columns))[0]);
+      // The usual case gets a loop with no tests in it.
+      if (float* floats = results.fp32(); floats != nullptr && columns % kLanes == 0) {
+        return decoder.read(first, last - first, [=](int64_t row, int64_t i, Floats v) MANTISSA_INLINE {
+          store(v * splat(scale), floats + row * columns + i);
+        });
+      }
+      decoder.read(first, last - first, [&](int64_t row, int64_t i, Floats v) MANTISSA_INLINE {
+        results.store(row * columns + i, v * splat(scale), std::min(kLanes, columns - i));
+      });
     });
   }
 
