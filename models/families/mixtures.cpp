@@ -61,6 +61,9 @@ TransformerConfig read_mixtral(ConfigKeys& keys) {
       keys, Architecture::mistral,
       {.mlp_width = 14336, .kv_heads = 8, .context = 131072, .norm_epsilon = 1e-5, .rope = {.theta = 1e6}});
   config.sliding_window = keys.whole({"sliding_window"}).value_or(0);
+  // Without a window the two families compute alike, so this only restores the name that a new model had.
+  if (keys.text({kFamilyKey}) == name_of(Architecture::llama) && config.sliding_window == 0)
+    config.arch = Architecture::llama;
   read_counts(keys, 8, 2, config);
   require(config.experts.count >= 1, "num_local_experts must be at least 1, not {}", config.experts.count);
   const double jitter = keys.number({"router_jitter_noise"}).value_or(0);
@@ -106,6 +109,7 @@ Json write_mixture_config(const TransformerConfig& config) {
                      {"num_local_experts", config.experts.count},
                      {"intermediate_size", config.expert_units()},
                      {"sliding_window", window}});
+    if (config.arch == Architecture::llama) settings[kFamilyKey] = name_of(config.arch);
   } else if (is_qwen(config)) {
     settings = write_llama_config(config, "Qwen3MoeForCausalLM");
     settings.update({{"model_type", "qwen3_moe"},

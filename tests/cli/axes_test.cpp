@@ -112,6 +112,7 @@ TEST_F(Axes, AMixtureTrainsQuantisesAndGenerates) {
     succeed("mantissa quantize --model run/model --format int8 --method gptq --data text.txt --out packed");
     EXPECT_NEAR(loss_of("packed"), loss, 0.01);
     succeed("mantissa generate --model packed --prompt The --tokens 5");
+    succeed(fmt::format("mantissa plan --init run/model --arch {}", arch));
   }
   const Json step = lines_with("run", "expert_load")[0];
   const std::vector<int64_t> tokens = step["expert_load"]["blocks.3.experts"];
