@@ -1,5 +1,6 @@
 #include "parallel/forked_jobs.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <omp.h>
 #include <sys/prctl.h>
@@ -88,7 +89,12 @@ void run_forked(int count, FunctionRef<void()> work) {
   using namespace std::chrono_literals;
   std::fflush(nullptr);
   // A child inherits no threads, and OpenMP would wait for ever for those of its pool.
-  require(omp_pause_resource_all(omp_pause_hard) == 0, "`jobs` cannot start inside an OpenMP region");
+  // Linking to the function would keep the Python package from loading beside the old OpenMP of some PyTorch
+  // wheels.
+  const auto pause =
+      reinterpret_cast<decltype(&omp_pause_resource_all)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  require(pause != nullptr && pause(omp_pause_hard) == 0,
+          "`jobs` needs OpenMP 5, and cannot start inside an OpenMP region");
   std::list<Child> children;
   for (int index = 0; index < count; ++index) children.emplace_back(work);
   const SaveSignals signals;

@@ -33,14 +33,11 @@ def warn_of_unreached(layers: Mapping[str, nn.Module], unreached: list[str]) -> 
         warnings.warn("the model has no linear layer to convert", stacklevel=3)
 
 
-def _keep_slow_path(*_: Any) -> None:
-    """In inference, PyTorch's encoder bypasses its linear layers unless one of its modules has a hook."""
-
-
 def _avoid_fused_encoders(model: nn.Module) -> None:
+    """In inference, PyTorch's encoder would bypass its linear layers. Only that path reads these two attributes."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
-            module.register_forward_pre_hook(_keep_slow_path)
+            module.activation_relu_or_gelu = 0
         elif isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
 
