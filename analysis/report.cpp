@@ -238,8 +238,8 @@ class Page {
            "Training loss, averaged over the seeds and over windows of steps. Dots are each run's validation "
            "losses. The axis leaves out the steep start and any far excursion.");
     if (with_norms) {
-    figure(plot_gradient_norms(comparison_) + legend_of(comparison_, marks_),
-           "The largest gradient norm in each window of steps, before clipping.");
+      figure(plot_gradient_norms(comparison_) + legend_of(comparison_, marks_),
+             "The largest gradient norm in each window of steps, before clipping.");
     }
     if (!compares_) return;
     std::string panels = "<div class=panels>";

@@ -85,16 +85,18 @@ class Child : NonCopyable {
 
 }  // namespace
 
-void run_forked(int count, FunctionRef<void()> work) {
-  using namespace std::chrono_literals;
-  std::fflush(nullptr);
-  // A child inherits no threads, and OpenMP would wait for ever for those of its pool.
+bool release_threads() {
   // Linking to the function would keep the Python package from loading beside the old OpenMP of some PyTorch
   // wheels.
   const auto pause =
       reinterpret_cast<decltype(&omp_pause_resource_all)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
-  require(pause != nullptr && pause(omp_pause_hard) == 0,
-          "`jobs` needs OpenMP 5, and cannot start inside an OpenMP region");
+  return pause != nullptr && pause(omp_pause_soft) == 0;
+}
+
+void run_forked(int count, FunctionRef<void()> work) {
+  using namespace std::chrono_literals;
+  std::fflush(nullptr);
+  require(release_threads(), "`jobs` needs OpenMP 5, and cannot start inside an OpenMP region");
   std::list<Child> children;
   for (int index = 0; index < count; ++index) children.emplace_back(work);
   const SaveSignals signals;

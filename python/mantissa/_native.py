@@ -24,3 +24,4 @@ class Error(ValueError):
 
 
 core.raise_errors_as(Error)
+os.register_at_fork(before=core.release_threads)

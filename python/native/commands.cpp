@@ -1,9 +1,12 @@
 // The `mantissa` program, and its commands inside an interpreter.
 
+#include <csignal>
+
 #include "cli/command.h"
 #include "cli/host.h"
 #include "core/named_table.h"
 #include "kernels/cpu/team.h"
+#include "parallel/forked_jobs.h"
 #include "parallel/launcher.h"
 #include "python/native/bindings.h"
 #include "workflows/precision_choice.h"
@@ -23,8 +26,15 @@ class Interpreter final : public cli::Host, NonCopyable {
       : show_(std::move(show)),
         rewrites_lines_(rewrites_lines),
         on_step_(std::move(on_step)),
-        outer_(cli::exchange_host(*this)) {}
-  ~Interpreter() override { cli::exchange_host(outer_); }
+        outer_(cli::exchange_host(*this)) {
+    sigaction(SIGUSR1, nullptr, &on_user_signal_);
+    spell_settings_with(cli::flag_for_setting);
+  }
+  ~Interpreter() override {
+    spell_settings_with(nullptr);
+    sigaction(SIGUSR1, &on_user_signal_, nullptr);
+    cli::exchange_host(outer_);
+  }
 
   void give(const std::string& json, const std::filesystem::path& folder) override {
     outcome_ = {json, folder.empty() ? std::nullopt : std::optional(folder)};
@@ -70,6 +80,7 @@ class Interpreter final : public cli::Host, NonCopyable {
   bool rewrites_lines_;
   std::optional<nb::callable> on_step_;
   cli::Host& outer_;
+  struct sigaction on_user_signal_ {};  // training takes that signal over
   std::exception_ptr raised_;
   Outcome outcome_;
 };
@@ -89,7 +100,6 @@ Outcome run(const std::vector<nb::bytes>& arguments, const Functions& functions,
   const std::vector argv = argv_of(arguments);
   const NamedQuantizers quantizers(quantizers_of(functions));
   Interpreter interpreter(show, rewrites_lines, on_step);
-  spell_settings_with(cli::flag_for_setting);
   try {
     const nb::gil_scoped_release unlocked;
     cpu::with_thread_count(0, [&] {
@@ -127,6 +137,7 @@ void bind_commands(nb::module_& module) {
       .value("MANY", Takes::many);
   module.def("flags_of", &flags_of);
   module.def("under_launcher", &under_launcher);
+  module.def("release_threads", &release_threads);
   module.def("run", &run);
   module.def("run_program", [](const std::vector<nb::bytes>& arguments) {
     const std::vector argv = argv_of(arguments);

@@ -172,6 +172,20 @@ def test_needs_neither_pytorch_nor_mpi(tiny):
     assert failed.returncode == 1 and "absent" in failed.stderr
 
 
+def test_leaves_forks_and_signal_handlers_working(tiny):
+    program = """import multiprocessing, os, signal, mantissa
+seen = []
+signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
+def loss(_):
+    return mantissa.train(data="text.txt", steps=1, threads=2)["val_loss"]
+first = loss(0)
+os.kill(os.getpid(), signal.SIGUSR1)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.map_async(loss, [0]).get(60) == [first] and seen
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_the_command_runs_on_two_ranks(tiny):
     launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
     assert json.loads(subprocess.check_output([*launcher, COMMAND, "train", "--json", *options(tiny)]))["ranks"] == 2
