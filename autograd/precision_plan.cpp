@@ -37,7 +37,7 @@ std::string block_of(const std::string& layer) {
 // The same layer in the first expert, or else the layer itself. All experts' layers have the same depth.
 std::string in_first_expert(const Parameter& weight) {
   std::string layer = layer_name(weight);
-  if (!weight.is_in_expert()) return layer;
+  if (layer.empty() || !weight.is_in_expert()) return layer;
   const size_t end = layer.rfind('.'), first = layer.rfind('.', end - 1) + 1;
   return fmt::format("{}0{}", layer.substr(0, first), layer.substr(end));
 }

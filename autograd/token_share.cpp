@@ -20,6 +20,7 @@ int64_t padded_rows(const TokenShare& share) {
 }  // namespace
 
 TokenShare TokenShare::for_model_of(const Parameter& parameter, const Shape& tokens) {
+  if (!parameter.has_value()) return {};
   const PassRanks ranks = ParameterStorage::of(parameter).pass_ranks();
   if (ranks.context == nullptr && ranks.sequence == nullptr) return {};
   require(tokens.rank() == 2, "ranks that share sequences need tokens and targets of [batch, tokens], not {}",

@@ -193,31 +193,38 @@ Evaluation Trainer::evaluate(const Batches& batches, const LossFunction& loss) {
   const NoTape not_training;
   PrecisionPlan& in_force = export_plan_ ? *export_plan_ : plan;
   begin_passes(in_force);
-  std::array<double, 2> own{};
-  std::string non_finite;
+  struct Totals {
+    double sum, count;
+    int64_t first_non_finite;  // the batch; the number of batches if there is none
+  };
+  Totals own{0, 0, batches.count}, all = own;
   for (int64_t index = 0; index < batches.count; ++index) {
-    const Batch batch = batches.at(index);
-    forward_only(batch, loss, {.precision = {&in_force}}, options.micro_batch, [&](const Loss& terms) {
-      own[0] += terms.sum().value().item();
-      own[1] += terms.count().item();
-    });
-    const bool is_finite = std::isfinite(own[0]) && !in_force.scales().has_met_non_finite();
-    if (mesh_.world().host_max(is_finite ? 0 : 1) == 0) continue;
-    // Run the batch again to find the first non-finite tensor.
-    forward_only(batch, loss, {.precision = {&in_force}, .hooks = {.first_non_finite = &non_finite}},
-                 options.micro_batch, [](const Loss& /*terms*/) {});
-    if (!is_finite && non_finite.empty()) non_finite = "the loss";
-    own[0] = NAN;
-    break;
+    forward_only(batches.at(index), loss, {.precision = {&in_force}}, options.micro_batch,
+                 [&](const Loss& terms) {
+                   own.sum += terms.sum().value().item();
+                   own.count += terms.count().item();
+                 });
+    if (!std::isfinite(own.sum) || in_force.scales().has_met_non_finite())
+      own.first_non_finite = std::min(own.first_non_finite, index);
+  }
+  for (const std::string& bytes :
+       mesh_.world().host_all_gather({reinterpret_cast<const char*>(&own), sizeof own})) {
+    Totals other{};
+    std::memcpy(&other, bytes.data(), sizeof other);
+    all = {all.sum + other.sum, all.count + other.count,
+           std::min(all.first_non_finite, other.first_non_finite)};
+  }
+  std::string non_finite;
+  if (all.first_non_finite < batches.count) {
+    // Run that batch again to find the first non-finite tensor.
+    forward_only(batches.at(all.first_non_finite), loss,
+                 {.precision = {&in_force}, .hooks = {.first_non_finite = &non_finite}}, options.micro_batch,
+                 [](const Loss& /*terms*/) {});
+    if (own.first_non_finite == all.first_non_finite && non_finite.empty()) non_finite = "the loss";
+    all.sum = NAN;
   }
   if (export_plan_) export_plan_->forget_weights();
-  std::array<double, 2> all{};
-  for (const std::string& bytes :
-       mesh_.world().host_all_gather({reinterpret_cast<const char*>(own.data()), sizeof own})) {
-    std::memcpy(own.data(), bytes.data(), sizeof own);
-    all = {all[0] + own[0], all[1] + own[1]};
-  }
-  Evaluation result{all[0] / (all[1] > 0 ? all[1] : 1), std::llround(all[1])};
+  Evaluation result{all.sum / (all.count > 0 ? all.count : 1), std::llround(all.count)};
   if (std::isfinite(result.loss)) return result;
   result.non_finite = non_finite_weight(*shards_);
   if (result.non_finite.empty()) result.non_finite = first_non_finite_among(mesh_.world(), non_finite);

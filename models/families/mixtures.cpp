@@ -135,6 +135,7 @@ std::vector<std::string> mixture_modules(const TransformerConfig& config, const 
     return named.names->own == "mlp_in" ? std::vector{expert + "w1", expert + "w3"}
                                         : std::vector{expert + "w2"};
   std::vector<std::string> modules;
+  modules.reserve(named.names->hugging_face.size());
   for (const std::string_view dense : named.names->hugging_face)
     modules.push_back(expert + std::string(dense.substr(dense.find('.') + 1)));
   return modules;

@@ -288,6 +288,7 @@ struct Chain : Module, Pipelined {
 
   std::vector<Layer> pipeline_layers() override {
     std::vector<Layer> all;
+    all.reserve(layers.size());
     for (Linear& layer : layers) all.push_back({{&layer}, 1});
     for (const size_t index : {size_t{0}, all.size() / 2, all.size() - 1})
       all[index].modules.push_back(&shared);
