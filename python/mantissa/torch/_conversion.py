@@ -21,7 +21,7 @@ _unsettled: "weakref.WeakSet[Conversion]" = weakref.WeakSet()  # those that have
 
 
 class Conversion:
-    """A copy or a pickle of it keeps the step, and starts the delayed scales afresh."""
+    """One model's converted layers. A copy or a pickle keeps the step, and starts the delayed scales afresh."""
 
     def __init__(
         self, modules: Mapping[str, nn.Module], precision: Callable[[], Any], seed: int, first_step: int = 1
@@ -44,7 +44,7 @@ class Conversion:
             self._native[device] = core.Layers(self.precision(), shapes, place, self.seed)
         return self._native[device]
 
-    def settle_late(self, model: nn.Module, steps: int) -> None:
+    def enable_settling(self, model: nn.Module, steps: int) -> None:
         """Turns on the pull and OsciReset, but not for a weight that an embedding or the like reads unrounded."""
         converted = {layer.module for layer in self.layers}
         tied = {weight for module in model.modules() if module not in converted for weight in module.parameters(False)}
@@ -52,7 +52,7 @@ class Conversion:
         self._steps = steps
         _watch_optimizers()  # before the first backward, which a closure runs inside the optimiser's step
 
-    def await_optimizer(self) -> None:
+    def note_backward(self) -> None:
         _watch_optimizers()
         _trained.add(self)
         if self._settling:

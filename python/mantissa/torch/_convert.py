@@ -70,8 +70,10 @@ def convert(
     seed = torch.initial_seed() if seed is None else checked_integer("seed", seed, 0, 2**64 - 1)
     conversion = Conversion(layers, partial(resolve, precision), seed, checked_integer("first_step", first_step, 1))
     resolved = conversion.precision()
-    if steps is not None and checked_integer("steps", steps, 1) and resolved.settles:
-        conversion.settle_late(model, int(steps))
+    if steps is not None:
+        steps = checked_integer("steps", steps, 1)
+        if resolved.settles:
+            conversion.enable_settling(model, steps)
     warn_of_unreached(layers, unreached)
     for reason in _unapplied(resolved, steps):
         warnings.warn(f"{conversion.name} {reason}", stacklevel=2)

@@ -68,14 +68,13 @@ class Product(torch.autograd.Function):
                 call, place, lent(x), lent(weight), lent(bias), DTYPES[dtype]
             )
             parts = [received(array) for array in arrays]
+            # An input that needed no rounding is saved as a view of `x`, so that autograd notices an in-place change.
             if parts[0] is not None and parts[0].data_ptr() == x.data_ptr():
-                parts[0] = x.reshape(
-                    parts[0].shape
-                )  # it needed no rounding, and so autograd notices if it is overwritten
-            # A recomputed operand must come with the draw of its own rotation.
+                parts[0] = x.reshape(parts[0].shape)
+            # The draw is saved as a tensor so that checkpointing recomputes it with the input whose rotation it seeded.
             ctx.save_for_backward(weight, torch.tensor(call.draw, device="cpu"), *parts)
             y: Tensor = received(result)
-        # Some formats have no NaN. Only on the CPU is it free to ask whether rounding met one.
+        # Some formats have no NaN, so put back any that rounding hid. On a GPU, reading the flag would stall the host.
         if x.is_cpu and parts[-1].item() and y.isfinite().all():
             spoilt = ~x.isfinite().all(-1, keepdim=True) | ~weight.isfinite().all(-1)
             y.masked_fill_(spoilt, math.nan)
@@ -95,5 +94,5 @@ class Product(torch.autograd.Function):
         last.view(-1)[:1].masked_fill_(non_finite.bool(), math.nan)
         ctx.layer.draw += 1
         ctx.layer.trained_in = ctx.layer.conversion.step
-        ctx.layer.conversion.await_optimizer()
+        ctx.layer.conversion.note_backward()
         return *gradients, None, None, None
